@@ -1,0 +1,3 @@
+from cfg_policy.cli.main import main
+
+main()

@@ -1,0 +1,262 @@
+"""Every setting, with its default and its help text. Recipes and the command line fill these in."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from cfg_policy.errors import CfgPolicyError
+
+Kind = Literal["vector", "image", "depth", "label", "text"]
+Guidance = float | dict[str, float]
+Runtime = Literal["auto", "eager"]
+
+ROVER = "cfg_policy.envs:Rover-v0"
+# Three ranges of episode seeds, far apart: results are reported on seeds from 0.
+SELECTION_SEED = 1_000_000
+RECORDING_SEED = 2_000_000
+
+
+def check_range(low: float, high: float = math.inf, /, **values: float | None) -> None:
+    """Refuse any of the named numbers that is NaN, infinite or outside [low, high]."""
+    for name, value in values.items():
+        if value is not None and not (low <= value <= high and math.isfinite(value)):
+            allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+            raise CfgPolicyError(f"{name} must be {allowed}, not {value}.")
+
+
+@dataclass
+class PolicySettings:
+    """What the policy senses, and the network that it uses."""
+
+    inputs: list[str] | None = None
+    """Keys of the demonstrations, or columns of one, as in 'state[:2]'. Default: every observation."""
+    goals: dict[str, str] = field(default_factory=dict)
+    """More inputs, by name, each holding a key's value at the episode's end: {target: 'state[2:]'}."""
+    kinds: dict[str, Kind] = field(default_factory=dict)
+    """An input's kind, where the one inferred from its shape and type is wrong."""
+    angles: list[str] = field(default_factory=list)
+    """Observed columns that are angles in radians, as in 'state[4]'. The network sees no jump at 2 pi."""
+    history: int = 2
+    """Observations that the policy sees, the present one included."""
+    horizon: int = 16
+    """Actions in a plan."""
+    dropout: float = 0.1
+    """Share of examples in which all inputs become null tokens."""
+    input_dropout: dict[str, float] = field(default_factory=dict)
+    """Share in which one input does. Default: half of `dropout`, where there are several inputs."""
+    objective: Literal["flow", "diffusion"] = "flow"
+    """Predict the velocity (flow) or the noise (diffusion)."""
+    backbone: str = "mlp"
+    """mlp, unet, transformer, or a name given to register_backbone."""
+    width: int = 256
+    """Size of the condition tokens and of the backbone's features: a multiple of 32."""
+    depth: int = 4
+    """Blocks in the backbone."""
+    encoders: dict[str, str] = field(default_factory=dict)
+    """Per input, a name given to register_encoder or, for a camera, a Hugging Face model id or folder."""
+    finetune: bool = False
+    """Train pretrained camera encoders too."""
+    text_encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
+    """Hugging Face id or folder of the frozen sentence encoder or CLIP model that reads text."""
+    image_size: int = 96
+    """Larger frames shrink until their longer side has this many pixels."""
+    crop: float = 0.9
+    """Share of each side of a frame that is kept: at random in training, centred in use."""
+    input_noise: float = 0.0
+    """Noise on vector inputs in training, in standard deviations of each column."""
+    classifier: str | None = None
+    """A label input for which to also train a classifier of noisy actions, for classifier guidance."""
+
+    def __post_init__(self) -> None:
+        check_range(1, 1024, history=self.history, horizon=self.horizon, depth=self.depth)
+        check_range(32, 8192, width=self.width)
+        check_range(16, 4096, image_size=self.image_size)
+        check_range(0.25, 1, crop=self.crop)
+        check_range(0, input_noise=self.input_noise)
+        rates = {f"input_dropout of {name}": rate for name, rate in self.input_dropout.items()}
+        check_range(0, 0.95, dropout=self.dropout, **rates)
+        if self.width % 32:
+            raise CfgPolicyError(f"width must be a multiple of 32, not {self.width}.")
+
+
+@dataclass
+class ControlSettings:
+    """How plans are sampled and followed. The policy file stores these as the controller's defaults."""
+
+    guidance: Guidance | None = None
+    """One scale for all inputs, or scales by input: {goal: 3}. Default: chosen by rollouts, else 1."""
+    guidance_interval: tuple[float, float] = (0.0, 1.0)
+    """Guide only while t, from noise (0) to data (1), is in this interval."""
+    classifier_guidance: float | None = None
+    """Hide the classifier's label from the network, and steer with its gradient at this scale."""
+    absent: list[str] = field(default_factory=list)
+    """Inputs that the robot does not have; their null tokens stand in."""
+    steps: int = 8
+    """Sampling steps per plan."""
+    sampler: Literal["euler", "ddim", "ddpm"] | None = None
+    """Default: euler for flow, ddim for diffusion."""
+    replan_every: int | None = None
+    """Ticks between plans. Default: half the horizon."""
+    lead: int = 0
+    """Take each planned action this many ticks early."""
+
+    def __post_init__(self) -> None:
+        check_range(1, 1000, steps=self.steps)
+        check_range(1, replan_every=self.replan_every)
+        check_range(0, lead=self.lead, classifier_guidance=self.classifier_guidance)
+        start, end = self.guidance_interval
+        if not 0 <= start <= end <= 1:
+            raise CfgPolicyError(f"guidance_interval must lie in order within [0, 1], not {[start, end]}.")
+        for scale in self.guidance.values() if isinstance(self.guidance, dict) else [self.guidance]:
+            check_range(-100, 100, guidance=scale)
+
+
+@dataclass
+class OptimizerSettings:
+    """Muon for hidden weights and AdamW for the rest, with warm-up, cosine decay and an average."""
+
+    learning_rate: float = 4e-3
+    """The peak learning rate."""
+    pretrained_rate: float = 3e-5
+    """The peak learning rate of fine-tuned camera encoders."""
+    weight_decay: float = 0.05
+    """Decay of the hidden weights."""
+    warmup: float = 0.03
+    """Share of the steps over which the rate rises."""
+    ema: float = 0.999
+    """Decay of the weight average that becomes the policy. Early steps use less."""
+    discount: float = 0.87
+    """Weight in the loss of each action of a chunk, relative to the one before it."""
+    draws: int | None = None
+    """Noise draws that share one encoding of an example. Default: 4 with a camera, else 1."""
+
+    def __post_init__(self) -> None:
+        check_range(0, learning_rate=self.learning_rate, pretrained_rate=self.pretrained_rate)
+        check_range(0, weight_decay=self.weight_decay)
+        check_range(0, 1, warmup=self.warmup, ema=self.ema)
+        check_range(0.1, 1, discount=self.discount)
+        check_range(1, draws=self.draws)
+
+
+@dataclass
+class TrainerSettings:
+    """Where and how Lightning runs."""
+
+    accelerator: Literal["auto", "cpu", "cuda"] = "auto"
+    """auto takes CUDA where there is a device."""
+    precision: Literal["auto", "32-true", "bf16-mixed"] = "auto"
+    """auto takes bf16 where the hardware has it."""
+    log_every: int = 50
+    """Steps between logged losses."""
+    checkpoint_every: int = 500
+    """Steps between checkpoints."""
+
+    def __post_init__(self) -> None:
+        check_range(1, log_every=self.log_every, checkpoint_every=self.checkpoint_every)
+
+
+@dataclass
+class EvaluationSettings:
+    """The rollouts that end a run."""
+
+    episodes: int = 100
+    """Episodes to report on, with seeds from 0."""
+    guidance: list[Guidance] | None = None
+    """Values to choose from. Default: 1, 1.5, 2 and 3, unless control.guidance is set."""
+    selection_episodes: int = 50
+    """Episodes per value, on seeds of their own."""
+    parallel: int = 50
+    """Environments at once."""
+    max_steps: int | None = None
+    """A cap on an episode's length. Default: the environment's own, else 1000."""
+    videos: int = 2
+    """Episodes to film, where the environment renders."""
+    trace: str | None = None
+    """Two columns of the observation, as in 'odometry[:2]', to draw as paths per guidance value."""
+    extent: tuple[float, float, float, float] | None = None
+    """Left, right, bottom and top of a rendered frame in those columns' units, to draw the paths on it."""
+
+    def __post_init__(self) -> None:
+        check_range(1, SELECTION_SEED, episodes=self.episodes, selection_episodes=self.selection_episodes)
+        check_range(1, parallel=self.parallel, max_steps=self.max_steps)
+        check_range(0, videos=self.videos)
+
+
+@dataclass
+class RecordSettings:
+    """Demonstrations to record from a scripted demonstrator."""
+
+    env: str = ROVER
+    """A Gymnasium id, or a factory as module:function."""
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments of the environment."""
+    demonstrator: str | None = None
+    """module:function that makes one episode's demonstrator. Default: the environment's own."""
+    demonstrator_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments of the demonstrator."""
+    episodes: int = 200
+    """Episodes to record."""
+    seed: int = RECORDING_SEED
+    """The first episode's seed."""
+    max_steps: int | None = None
+    """A cap on an episode's length. Default: the environment's own, else 1000."""
+
+    def __post_init__(self) -> None:
+        check_range(1, episodes=self.episodes, max_steps=self.max_steps)
+        check_range(0, seed=self.seed)
+
+
+@dataclass
+class WandbSettings:
+    """Where the run goes in Weights & Biases."""
+
+    project: str | None = None
+    """Default: $WANDB_PROJECT, else cfg-policy."""
+    entity: str | None = None
+    """Default: the account's own."""
+    name: str | None = None
+    """Default: the name of the run's folder."""
+    mode: Literal["online", "offline", "disabled"] | None = None
+    """Default: $WANDB_MODE, else online when logged in and offline when not."""
+
+
+@dataclass
+class RunSettings:
+    """Train a policy and, where there is an environment, choose its guidance and evaluate it."""
+
+    demos: list[str] = field(default_factory=list)
+    """Paths of the demonstrations."""
+    download: str | None = None
+    """URL of a zip of demonstrations, fetched when no path is given."""
+    record: RecordSettings | None = None
+    """What to record when no path is given."""
+    fill_missing_chunks: bool = False
+    """Read a zarr chunk that has no file as its array's fill value, instead of refusing it."""
+    env: str | None = None
+    """A Gymnasium id, or a factory as module:function. null trains without rollouts."""
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments of the environment."""
+    env_map: dict[str, str] = field(default_factory=dict)
+    """Where the environment's observation holds an input of another name: {img: pixels}."""
+    out: str | None = None
+    """The run's folder. Default: a new one under runs/."""
+    steps: int = 4000
+    """Optimiser steps."""
+    batch_size: int | None = None
+    """Examples per step. Default: 128 with a camera, else 1024."""
+    seed: int = 0
+    """Seed of the initial weights, the batches and the noise."""
+    policy: PolicySettings = field(default_factory=PolicySettings)
+    optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
+    trainer: TrainerSettings = field(default_factory=TrainerSettings)
+    control: ControlSettings = field(default_factory=ControlSettings)
+    evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
+    wandb: WandbSettings = field(default_factory=WandbSettings)
+
+    def __post_init__(self) -> None:
+        check_range(1, steps=self.steps, batch_size=self.batch_size)
+        check_range(0, 2**32 - 1, seed=self.seed)
+
+    @property
+    def records(self) -> bool:
+        return self.record is not None and not self.demos and not self.download
