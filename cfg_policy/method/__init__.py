@@ -1,0 +1,1 @@
+"""The mathematics: flow, diffusion and guidance, on plain tensors."""
