@@ -1,0 +1,1 @@
+"""Sensor encoders, null tokens and backbones."""
