@@ -1,0 +1,1 @@
+"""Raw observations in, actions in the robot's units out."""

@@ -1,0 +1,135 @@
+"""One whole plan as a torch module. Every runtime runs this module, or a graph made from it."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cfg_policy.errors import CfgPolicyError
+from cfg_policy.method.diffusion import Diffusion
+from cfg_policy.method.flow import Flow
+from cfg_policy.method.guidance import Dropped, classifier_guided, guided, pass_weights
+from cfg_policy.method.process import Process
+from cfg_policy.settings import ControlSettings, PolicySettings
+from cfg_policy.spec import Spec, check_names
+
+if TYPE_CHECKING:
+    from cfg_policy.policy.policy import Policy
+
+SAMPLERS: dict[str, dict[str, Process]] = {
+    "flow": {"euler": Flow()},
+    "diffusion": {"ddim": Diffusion(), "ddpm": Diffusion(stochastic=True)},
+}
+
+
+def process_for(objective: str, sampler: str | None = None) -> Process:
+    samplers = SAMPLERS[objective]
+    if sampler is not None and sampler not in samplers:
+        raise CfgPolicyError(f"A {objective} policy samples with {' or '.join(samplers)}, not {sampler}.")
+    return samplers[sampler or next(iter(samplers))]
+
+
+def guidance_groups(control: ControlSettings, names: list[str]) -> dict[Dropped, float]:
+    """A number is one group of all inputs. A key like 'wrist+front' is a group of those."""
+    if not isinstance(control.guidance, dict):
+        return {frozenset(names): 1.0 if control.guidance is None else control.guidance}
+    groups = {}
+    for key, scale in control.guidance.items():
+        members = [key] if key in names else [member.strip() for member in key.split("+")]
+        check_names("guidance", members, names)
+        if set(members) <= set(control.absent) and scale != 1:
+            raise CfgPolicyError(f"Cannot guide on '{key}': it is declared absent.")
+        groups[frozenset(members)] = scale
+    return groups
+
+
+def check_was_dropped(dropped: Dropped, spec: Spec, settings: PolicySettings) -> None:
+    if dropped == set(spec.names) and settings.dropout > 0:
+        return
+    if never := [item.name for item in spec.inputs if item.name in dropped and item.dropout == 0]:
+        raise CfgPolicyError(
+            f"Cannot guide on or do without {never}: never dropped in training, so no null token was "
+            "learned. Train with policy.dropout and policy.input_dropout above zero."
+        )
+
+
+class Planner(nn.Module):
+    """Encodes once, then samples with all passes in one batch.
+
+    The guidance weights are an argument of `forward`, so one graph serves every scale with these passes.
+    """
+
+    dropped: Tensor
+
+    def __init__(self, policy: "Policy", control: ControlSettings) -> None:
+        super().__init__()
+        spec, settings = policy.spec, policy.settings
+        self.network, self.standardisers, self.actions = policy.network, policy.standardisers, policy.actions
+        self.process = process_for(settings.objective, control.sampler)
+        self.steps, self.steering = control.steps, control.classifier_guidance
+        self.noise_shape = (self.process.draws(self.steps), spec.horizon, spec.action_size)
+
+        check_names("absent", control.absent, spec.names)
+        self.inputs = [item for item in spec.inputs if item.name not in control.absent]
+        self.names = spec.names
+        hidden = frozenset(control.absent)
+        if self.steering is not None:
+            if settings.classifier is None or settings.classifier in hidden:
+                raise CfgPolicyError(
+                    "Classifier guidance needs a policy trained with policy.classifier, and that label."
+                )
+            self.label = settings.classifier
+            hidden |= {self.label}
+
+        start, end = control.guidance_interval
+        self.guided_times = [t for t in self.process.times(self.steps) if start <= t <= end]
+        mix = pass_weights(guidance_groups(control, spec.names) if self.guided_times else {}, hidden)
+        if len(self.guided_times) < self.steps:  # the other steps take the plain pass, which goes first
+            mix = {hidden: 0.0} | mix
+        for dropped in mix:
+            check_was_dropped(dropped, spec, settings)
+        self.weights = np.array(list(mix.values()), dtype=np.float32)
+        rows = [[name in dropped for name in spec.names] for dropped in mix]
+        self.register_buffer("dropped", torch.tensor(rows, device=policy.device), persistent=False)
+        # What, besides the weights of the network, makes two planners different graphs.
+        self.signature = repr((rows, sorted(control.absent), self.guided_times, self.steps, self.noise_shape))
+        self.training = False
+
+    def forward(self, weights: Tensor, noise: Tensor, *values: Tensor) -> Tensor:
+        """-> actions (batch, horizon, action) in the robot's units.
+
+        weights (passes,); noise (batch, *noise_shape); per present input, (batch, frames, *shape).
+        """
+        batch, _, horizon, _ = noise.shape
+        given = {item.name: value for item, value in zip(self.inputs, values, strict=True)}
+        encoded = self.network.encode(
+            [
+                standardise(given[name]) if name in given else None
+                for name, standardise in zip(self.names, self.standardisers, strict=True)
+            ]
+        )
+        tokens = self.network.drop(encoded, self.dropped[:, None].expand(-1, batch, -1))
+        context = self.network.prepare(tokens.flatten(0, 1))
+
+        def times(t: float) -> Tensor:
+            return noise.new_full((1, horizon), t)
+
+        def all_passes(x: Tensor, t: float) -> Tensor:
+            return self.network.backbone(x, times(t), context)
+
+        def log_likelihood(x: Tensor, t: float) -> Tensor:
+            assert self.network.classifier is not None
+            signal, _ = self.process.levels(times(t))
+            return self.network.classifier(x, times(t), signal, tokens[0]).gather(1, given[self.label])[:, 0]
+
+        mixed = guided(all_passes, weights)
+        if self.steering:
+            mixed = classifier_guided(mixed, log_likelihood, self.steering, self.process)
+
+        def field(x: Tensor, t: float) -> Tensor:
+            return (
+                mixed(x, t) if t in self.guided_times else self.network.backbone(x, times(t), context[:batch])
+            )
+
+        return self.actions.restore(self.process.sample(field, noise, self.steps, *self.actions.bounds()))

@@ -1,0 +1,142 @@
+"""From raw values to the arrays that the network takes. Training and control both come through here."""
+
+import math
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from cfg_policy.errors import CfgPolicyError
+from cfg_policy.networks.pretrained import TextEncoder
+from cfg_policy.spec import Input, Selector
+
+LARGEST = float(np.finfo(np.float32).max)
+
+
+class NotFiniteError(CfgPolicyError):
+    def __init__(self, name: str, row: int) -> None:
+        super().__init__(f"'{name}' holds a NaN or an infinity, so no action can follow from it.")
+        self.name, self.row = name, row
+
+
+def check_finite(values: np.ndarray, name: str) -> None:
+    """values (count, ...) must be finite, also as float32."""
+    if values.dtype.kind == "f" and not float(np.abs(values).max(initial=0)) <= LARGEST:
+        fine = np.abs(values, dtype=np.float64).reshape(len(values), -1).max(1) <= LARGEST
+        raise NotFiniteError(name, int(fine.argmin()))
+
+
+def picture_shape(shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """(rows, columns, channels), if `shape` can be a picture's, with channels last, first or left out."""
+    if len(shape) == 2:
+        return (*shape, 1)
+    if len(shape) == 3 and shape[2] in (1, 3, 4):
+        return shape
+    return (*shape[1:], shape[0]) if len(shape) == 3 and shape[0] in (1, 3, 4) else None
+
+
+class Reader:
+    """Checks one input and converts it. The result never shares memory with the caller's array."""
+
+    def __init__(self, item: Input, text_encoder: TextEncoder | None) -> None:
+        self.item, self.text_encoder = item, text_encoder
+        self.columns = item.selector.columns(item.source_shape[0]) if item.selector.pieces else None
+
+    def __call__(self, values: np.ndarray, place: Selector) -> np.ndarray:
+        """(count, *raw shape), as found under `place.key` -> (count, *network shape)."""
+        item = self.item
+        if values.dtype.kind not in ("USOT" if item.kind == "text" else "biuf"):
+            needs = "strings" if item.kind == "text" else "numbers"
+            raise CfgPolicyError(f"'{item.name}' must hold {needs}, not values of type {values.dtype}.")
+        if place.pieces and values.ndim == 2:
+            values = values[:, place.columns(values.shape[1])]
+        elif self.columns and place.key != item.name and values.shape[1:] == item.source_shape:
+            values = values[:, self.columns]
+        return getattr(self, f"_{item.kind}")(values)
+
+    def _wrong_shape(self, values: np.ndarray) -> CfgPolicyError:
+        expected = (len(self.columns),) if self.columns else self.item.source_shape
+        whole = f" (or {self.item.source_shape} before its columns are chosen)" if self.columns else ""
+        return CfgPolicyError(
+            f"One step of '{self.item.name}' has shape {values.shape[1:]}, "
+            f"but the policy expects {expected}{whole}."
+        )
+
+    def _vector(self, values: np.ndarray) -> np.ndarray:
+        item, shape = self.item, values.shape[1:]
+        if math.prod(shape) != item.shape[0] - len(item.angles) or (
+            len(shape) > 1 and shape != item.source_shape
+        ):
+            raise self._wrong_shape(values)
+        check_finite(values, item.name)
+        vectors = values.reshape(len(values), -1).astype(np.float32)
+        if not item.angles:
+            return vectors
+        angles = vectors[:, item.angles]
+        vectors[:, item.angles] = np.sin(angles)
+        return np.concatenate([vectors, np.cos(angles)], axis=1)
+
+    def _single(self, values: np.ndarray) -> list:
+        if values.size != len(values):
+            raise self._wrong_shape(values)
+        return values.reshape(-1).tolist()
+
+    def _label(self, values: np.ndarray) -> np.ndarray:
+        check_finite(values, self.item.name)
+        labels, classes = self._single(values), self.item.classes
+        if unknown := set(labels) - set(classes):
+            raise CfgPolicyError(
+                f"The label '{self.item.name}' is {min(unknown)}, but training saw only {list(classes)}."
+            )
+        return np.searchsorted(classes, labels).astype(np.int64)
+
+    def _text(self, values: np.ndarray) -> np.ndarray:
+        assert self.text_encoder is not None
+        texts = [text.decode() if isinstance(text, bytes) else text for text in self._single(values)]
+        if not all(isinstance(text, str) for text in texts):
+            raise CfgPolicyError(f"'{self.item.name}' must hold strings.")
+        return np.stack([self.text_encoder(text).numpy() for text in texts])
+
+    def _pictures(self, values: np.ndarray) -> np.ndarray:
+        """-> (count, rows, columns, channels), at the recorded size or at the network's."""
+        shape = picture_shape(values.shape[1:])
+        if shape not in (picture_shape(self.item.source_shape), self.item.shape):
+            raise self._wrong_shape(values)
+        if values.ndim == 3:
+            return values[..., None]
+        return (values if values.shape[1:] == shape else np.moveaxis(values, 1, -1))[..., :3]
+
+    def _resized(self, pictures: np.ndarray, mode: str) -> np.ndarray:
+        if pictures.shape[1:] == self.item.shape:
+            return pictures
+        planes = torch.from_numpy(pictures).permute(0, 3, 1, 2)
+        resized = functional.interpolate(planes, self.item.shape[:2], mode=mode, antialias=mode == "bilinear")
+        return resized.permute(0, 2, 3, 1).contiguous().numpy()
+
+    def _image(self, values: np.ndarray) -> np.ndarray:
+        pictures = self._pictures(values)
+        if pictures.dtype != np.uint8:
+            check_finite(pictures, self.item.name)
+            darkest, brightest = pictures.min(), pictures.max()
+            if darkest < -0.001 or brightest > 255.001:
+                raise CfgPolicyError(
+                    f"The pixels of '{self.item.name}' run from {darkest:g} to {brightest:g}. "
+                    "Give them raw: from 0 to 255, or as floats from 0 to 1."
+                )
+            if pictures.dtype.kind == "f":
+                pictures = np.rint(pictures * 255 if brightest <= 1.001 else pictures)
+        return self._resized(pictures.astype(np.uint8, order="C"), "bilinear")
+
+    def _depth(self, values: np.ndarray) -> np.ndarray:
+        if (values.dtype.kind != "f") != self.item.integer:
+            recorded = "whole numbers" if self.item.integer else "floats"
+            raise CfgPolicyError(
+                f"The depth '{self.item.name}' was recorded as {recorded} and is now {values.dtype}, "
+                "which suggests another unit. Give it as it was recorded."
+            )
+        pictures = self._pictures(values).astype(np.float32, order="C")
+        seen = np.isfinite(pictures)
+        if not (alive := seen.any(axis=(1, 2, 3))).all():
+            raise NotFiniteError(self.item.name, int(alive.argmin()))
+        pictures[~seen] = 0  # no return: float cameras say NaN or infinity where integer ones say 0
+        return self._resized(pictures, "nearest-exact")  # averaging would invent surfaces at edges

@@ -1,0 +1,81 @@
+"""Between the robot's units and the network's. The statistics are buffers, so the policy file has them."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cfg_policy.networks.cameras import crop
+from cfg_policy.settings import PolicySettings
+from cfg_policy.spec import Input
+
+MARGIN = 2.0  # standard deviations past the demonstrated range at which an input saturates
+IMAGENET_MEAN, IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
+
+
+class Scaler(nn.Module):
+    """Standardises the last axis, and knows its demonstrated range."""
+
+    mean: Tensor
+    std: Tensor
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        for name, value in {"mean": 0.0, "std": 1.0, "low": -1.0, "high": 1.0}.items():
+            self.register_buffer(name, torch.full((size,), value))
+
+    def fit(self, values: np.ndarray) -> None:
+        """values (count, size)."""
+        low, high = values.min(0), values.max(0)
+        mean, std = values.mean(0, dtype=np.float64), values.std(0, dtype=np.float64)
+        # A column that barely moves, next to both its own value and its neighbours, holds sensor noise.
+        # Scaling that up to unit size would turn any later drift into a shock.
+        std = np.maximum(std, np.minimum(0.01 * np.abs(mean), 0.05 * std.max()))
+        std[low == high] = np.inf  # a constant says nothing, whatever it later reads
+        for buffer, value in [(self.mean, mean), (self.std, std), (self.low, low), (self.high, high)]:
+            buffer.copy_(torch.as_tensor(value))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return (values - self.mean) / self.std
+
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        """The demonstrated range, standardised: two of (size,)."""
+        return self(self.low), self(self.high)
+
+    def restore(self, values: Tensor) -> Tensor:
+        """Standardised (..., size) -> the robot's units, within the demonstrated range."""
+        return (values * self.std.nan_to_num(posinf=0.0) + self.mean).clamp(self.low, self.high)
+
+
+class Standardiser(nn.Module):
+    """Takes one input from how it is stored to how its encoder sees it, with augmentation in training."""
+
+    def __init__(self, item: Input, settings: PolicySettings) -> None:
+        super().__init__()
+        self.item, self.share, self.noise = item, settings.crop, settings.input_noise
+        self.scaler = Scaler(item.shape[-1]) if item.kind in ("vector", "depth", "image") else None
+        if self.scaler is not None and item.kind == "image":
+            self.scaler.mean.copy_(torch.tensor(IMAGENET_MEAN))
+            self.scaler.std.copy_(torch.tensor(IMAGENET_STD))
+
+    def fit(self, values: np.ndarray) -> None:
+        """values (steps, *shape)."""
+        if self.scaler is not None and self.item.kind != "image":
+            self.scaler.fit(values.reshape(-1, values.shape[-1]))
+
+    def forward(self, values: Tensor) -> Tensor:
+        """(batch, frames, *shape) -> the same, less a camera's cropped border."""
+        if self.scaler is None:
+            return values
+        if self.item.is_camera:
+            values = crop(values, self.share, at_random=self.training)
+        values = self.scaler(values.float())
+        if self.item.kind == "image":
+            return values
+        low, high = self.scaler.bounds()
+        values = values.clamp(low - MARGIN, high + MARGIN)
+        if self.training and self.noise and self.item.kind == "vector":
+            # Each frame gets its own, so that the policy cannot get by on extrapolating its last motion.
+            values = values + self.noise * torch.randn_like(values)
+        return values
