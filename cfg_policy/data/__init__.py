@@ -1,0 +1,1 @@
+"""Demonstrations: episodes, their store, and training windows."""

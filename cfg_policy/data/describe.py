@@ -1,0 +1,115 @@
+"""Works out a policy's spec from the demonstrations and the settings."""
+
+import math
+import re
+
+import numpy as np
+
+from cfg_policy.data.episodes import ACTION, Demos, read_actions, read_key
+from cfg_policy.errors import CfgPolicyError
+from cfg_policy.policy.reader import picture_shape
+from cfg_policy.settings import Kind, PolicySettings
+from cfg_policy.spec import Input, Selector, Spec, check_names
+
+SMALLEST_PICTURE = 16
+MOST_CLASSES = 256
+# What a recorder notes beside the sensors. A policy that leaned on these could not act on a robot.
+BOOKKEEPING = re.compile(
+    r"(.*/)?(rewards?|dones?|success|is_\w+|terminated|truncated|terminals?|time|time_?stamps?|step|index"
+    r"|\w+_(index|idx)|actions?|next[_./].*)"
+)
+
+
+def sensor_keys(demos: Demos) -> list[str]:
+    """The default inputs: the observations or, where there are none, the labels."""
+    first = demos[0]
+    return [key for key in first.observations or first.labels if not BOOKKEEPING.fullmatch(key)]
+
+
+def describe(demos: Demos, settings: PolicySettings) -> Spec:
+    action_size = read_actions(demos[0], 0).shape[1]
+    sensors = sensor_keys(demos) if settings.inputs is None else settings.inputs
+    sources = {source: source for source in sensors} | settings.goals
+    names = [*sensors, *settings.goals]
+    if not names or len(names) != len(sources):
+        raise CfgPolicyError(f"A policy needs at least one input, each named once, not {names}.")
+    for setting in ("kinds", "input_dropout", "encoders"):
+        check_names(f"policy.{setting}", getattr(settings, setting), names)
+    inputs = tuple(_describe_input(name, sources, demos, settings) for name in names)
+
+    for angle in settings.angles:
+        if not any(item.angles and item.selector.key == Selector.parse(angle).key for item in inputs):
+            raise CfgPolicyError(f"policy.angles has '{angle}', which is in no vector input of {names}.")
+    labels = [item.name for item in inputs if item.kind == "label"]
+    if settings.classifier is not None and settings.classifier not in labels:
+        raise CfgPolicyError(f"policy.classifier is '{settings.classifier}', but the labels are {labels}.")
+    action_names = tuple(demos.column_names.get(ACTION, ())) or None
+    return Spec(inputs, settings.history, settings.horizon, action_size, action_names, demos.control_period)
+
+
+def _describe_input(name: str, sources: dict[str, str], demos: Demos, settings: PolicySettings) -> Input:
+    selector = Selector.parse(sources[name])
+    example = read_key(demos[0], selector.key, 0)
+    raw = example.shape[1:]
+    if selector.pieces and len(raw) != 1:
+        raise CfgPolicyError(f"'{selector}' chooses columns, but a step of that key has shape {raw}.")
+    columns = selector.columns(raw[0]) if selector.pieces else range(math.prod(raw))
+    kind = settings.kinds.get(name) or _infer_kind(example)
+    classes = _classes(demos, selector) if kind == "label" else ()
+    if len(classes) > MOST_CLASSES and name not in settings.kinds:
+        kind, classes = "vector", ()  # a count, not a choice
+
+    shape: tuple[int, ...] = ()
+    angles: tuple[int, ...] = ()
+    if kind == "vector":
+        declared = [angle for angle in map(Selector.parse, settings.angles) if angle.key == selector.key]
+        turning = {column for angle in declared for column in angle.columns(math.prod(raw))}
+        angles = tuple(place for place, column in enumerate(columns) if column in turning)
+        shape = (len(columns) + len(angles),)
+    elif kind in ("image", "depth"):
+        shape = _network_picture(name, kind, raw, settings.image_size)
+    named = demos.column_names.get(selector.key)
+    is_goal = name in settings.goals
+    return Input(
+        name=name,
+        kind=kind,
+        source=str(selector),
+        source_shape=raw,
+        shape=shape,
+        frames=1 if is_goal or kind in ("label", "text") else settings.history,
+        dropout=settings.input_dropout.get(name, settings.dropout / 2 if len(sources) > 1 else 0.0),
+        is_goal=is_goal,
+        angles=angles,
+        integer=example.dtype.kind in "biu",
+        classes=classes,
+        column_names=tuple(named[column] for column in columns) if named else None,
+    )
+
+
+def _infer_kind(example: np.ndarray) -> Kind:
+    if example.dtype.kind in "USOT":
+        return "text"
+    if example.dtype.kind in "biu" and example[0].size == 1:
+        return "label"
+    picture = picture_shape(example.shape[1:])
+    if picture and min(picture[:2]) >= SMALLEST_PICTURE:
+        return "depth" if picture[2] == 1 else "image"
+    return "vector"
+
+
+def _classes(demos: Demos, selector: Selector) -> tuple[int, ...]:
+    values = np.concatenate([read_key(episode, selector.key, n) for n, episode in enumerate(demos)])
+    if selector.pieces:
+        values = values[:, selector.columns(values.shape[1])]
+    if values.dtype.kind not in "biuf" or values[0].size != 1 or (values % 1 != 0).any():
+        raise CfgPolicyError(f"As a label, '{selector}' must hold one whole number per step.")
+    return tuple(int(value) for value in np.unique(values))
+
+
+def _network_picture(name: str, kind: Kind, raw: tuple[int, ...], size: int) -> tuple[int, ...]:
+    picture = picture_shape(raw)
+    if picture is None or (picture[2] == 1) != (kind == "depth"):
+        raise CfgPolicyError(f"'{name}' cannot be of the kind {kind}: one step of it has shape {raw}.")
+    rows, columns, channels = picture
+    scale = min(1, size / max(rows, columns))
+    return max(4, round(rows * scale)), max(4, round(columns * scale)), min(channels, 3)
