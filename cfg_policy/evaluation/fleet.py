@@ -1,0 +1,147 @@
+"""Environments that start their episodes together and are stepped until each has ended its own.
+
+No episode starts from an autoreset, so each has its own seed and short ones are not favoured.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium.vector import AutoresetMode
+
+from cfg_policy.errors import CfgPolicyError
+from cfg_policy.evaluation.environments import EnvLike, env_factory, own_step_limit, success_in
+from cfg_policy.policy.observations import as_array
+from cfg_policy.spec import flatten
+
+
+class Outcome(NamedTuple):
+    """Of one member's step."""
+
+    reward: float
+    done: bool
+    success: bool | None
+
+
+class Fleet(ABC):
+    observation: dict[str, Any]  # flat keys, each (size, ...)
+
+    def __init__(self, env: Any, size: int, action_space: Any) -> None:
+        if not isinstance(action_space, gym.spaces.Box):
+            raise CfgPolicyError(f"The environment's actions must be a Box, not {action_space}.")
+        self.size, self.action_space, self.step_limit = size, action_space, own_step_limit(env)
+        self.renders = getattr(env, "render_mode", None) == "rgb_array"
+        self.frame_rate = getattr(env, "metadata", {}).get("render_fps", 10)
+
+    @abstractmethod
+    def reset(self, seeds: list[int]) -> None:
+        """Start an episode in the first len(seeds) members."""
+
+    @abstractmethod
+    def step(self, actions: np.ndarray, members: list[int]) -> list[Outcome]:
+        """actions (size, *action shape) -> the outcome for each of `members`."""
+
+    @abstractmethod
+    def render(self, member: int) -> np.ndarray:
+        """-> (rows, columns, 3)."""
+
+
+class Copies(Fleet):
+    """Plain environments. One that has finished is no longer stepped."""
+
+    def __init__(self, envs: list[gym.Env]) -> None:
+        super().__init__(envs[0], len(envs), envs[0].action_space)
+        self.envs = envs
+        self.latest: dict[int, dict[str, Any]] = {}
+
+    def reset(self, seeds: list[int]) -> None:
+        for member, seed in enumerate(seeds):
+            self.latest[member] = flatten(self.envs[member].reset(seed=seed)[0])
+        self._stack()
+
+    def step(self, actions: np.ndarray, members: list[int]) -> list[Outcome]:
+        outcomes = []
+        for member in members:
+            observation, reward, terminated, truncated, info = self.envs[member].step(actions[member])
+            outcomes.append(Outcome(float(reward), bool(terminated or truncated), success_in(info)))
+            if not outcomes[-1].done:
+                self.latest[member] = flatten(observation)
+        self._stack()
+        return outcomes
+
+    def render(self, member: int) -> np.ndarray:
+        return as_array(self.envs[member].render(), "frame")
+
+    def _stack(self) -> None:
+        rows = [self.latest.get(member, self.latest[0]) for member in range(self.size)]
+        self.observation = {key: np.stack([as_array(row[key], key) for row in rows]) for key in rows[0]}
+
+
+class Vectorised(Fleet):
+    """A ready vector environment, of arrays or of tensors, in any autoreset mode."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env, env.num_envs, env.single_action_space)
+        self.env = env
+        mode = getattr(env, "metadata", {}).get("autoreset_mode")
+        self.resets_itself = (
+            getattr(getattr(env, "unwrapped", env), "autoreset_mode", mode) != AutoresetMode.DISABLED
+        )
+
+    def reset(self, seeds: list[int]) -> None:
+        # Every vector environment takes one seed, and gives member i that plus i. Only some take a list.
+        consecutive = seeds == list(range(seeds[0], seeds[0] + len(seeds)))
+        padded = seeds + seeds[-1:] * (self.size - len(seeds))
+        self.observation = flatten(self.env.reset(seed=seeds[0] if consecutive else padded)[0])
+
+    def step(self, actions: np.ndarray, members: list[int]) -> list[Outcome]:
+        tensor = next((value for value in self.observation.values() if isinstance(value, torch.Tensor)), None)
+        given = actions if tensor is None else torch.from_numpy(actions).to(tensor.device)
+        observation, rewards, terminated, truncated, info = self.env.step(given)
+        rewards = as_array(rewards, "reward")
+        done = np.logical_or(as_array(terminated, "terminated"), as_array(truncated, "truncated"))
+        if done.any() and not self.resets_itself:
+            observation, _ = self.env.reset(options={"reset_mask": done})
+        self.observation = flatten(observation)
+        # After a reset in the same step, the top level describes the next episode.
+        final = info.get("final_info")
+        return [
+            Outcome(float(rewards[i]), bool(done[i]), _success(final if final and done[i] else info, i))
+            for i in members
+        ]
+
+    def render(self, member: int) -> np.ndarray:
+        return as_array(self.env.render()[member], "frame")
+
+
+def _success(info: Mapping[str, Any], member: int) -> bool | None:
+    said = [key for key in ("is_success", "success") if key in info]
+    return success_in(
+        {key: info[key][member] for key in said if f"_{key}" not in info or info[f"_{key}"][member]}
+    )
+
+
+@contextmanager
+def open_fleet(env: EnvLike, kwargs: Mapping[str, Any], size: int, filmed: bool) -> Iterator[Fleet]:
+    """Up to `size` environments. Those made here are closed afterwards; the user's own stay open."""
+    with ExitStack() as stack:
+        envs: list[Any] = [env]
+        if isinstance(env, str | type) or not hasattr(env, "step"):
+            make = env_factory(env, kwargs, filmed)
+            envs = []
+            while not envs or (len(envs) < size and not _is_vector(envs[0])):
+                envs.append(make())
+                stack.callback(envs[-1].close)
+            if len(envs) > 1 and envs[0] is envs[1]:
+                raise CfgPolicyError("The factory must make a new environment at each call.")
+        elif kwargs:
+            raise CfgPolicyError("env_kwargs cannot reach an environment that is already made.")
+        yield Vectorised(envs[0]) if _is_vector(envs[0]) else Copies(envs)
+
+
+def _is_vector(env: Any) -> bool:
+    return hasattr(env, "num_envs") and hasattr(env, "single_action_space")
