@@ -1,0 +1,98 @@
+"""The end of a run: choose the guidance on some seeds, then report on others."""
+
+from dataclasses import replace
+
+from cfg_policy.control.controller import action_bounds, queue_length
+from cfg_policy.errors import CfgPolicyError
+from cfg_policy.evaluation.fleet import Fleet
+from cfg_policy.evaluation.results import Result, best, write_results
+from cfg_policy.evaluation.rollouts import roll_out, traced, video_paths
+from cfg_policy.log import log
+from cfg_policy.policy.observations import as_array, locate
+from cfg_policy.policy.planner import Planner
+from cfg_policy.policy.policy import Policy
+from cfg_policy.settings import SELECTION_SEED, Guidance, RunSettings
+from cfg_policy.spec import Selector, check_names
+from cfg_policy.tracking.plots import plot_paths, plot_sweep
+from cfg_policy.tracking.tracker import Tracker
+from cfg_policy.training.folder import RunFolder
+
+PATHS_DRAWN = 24
+
+
+def candidates(settings: RunSettings) -> list[Guidance]:
+    """The guidance values to choose from; none where the user has chosen."""
+    control = settings.control
+    if control.guidance is not None or control.classifier_guidance is not None:
+        return []
+    if settings.evaluation.guidance is not None:
+        return settings.evaluation.guidance
+    return [1.0, 1.5, 2.0, 3.0] if settings.policy.dropout else []
+
+
+def rehearse(policy: Policy, settings: RunSettings, fleet: Fleet | None) -> None:
+    """Find, before training, each mistake in the settings that would otherwise show only after it."""
+    planner = Planner(policy, policy.control)
+    queue_length(policy.spec.horizon, policy.control.replan_every, policy.control.lead)
+    if fleet is None:
+        return
+    for guidance in candidates(settings):
+        Planner(policy, policy.control_with(guidance=guidance))
+    action_bounds(policy, fleet.action_space)
+    check_names("env_map", policy.env_map, policy.spec.names)
+    try:
+        for name, place in locate(planner.inputs, fleet.observation, policy.env_map).items():
+            policy.readers[name](as_array(fleet.observation[place.key], name), place)
+    except CfgPolicyError as error:
+        raise CfgPolicyError(f"The environment does not fit the policy. {error}") from error
+    if settings.evaluation.trace:
+        traced(fleet, Selector.parse(settings.evaluation.trace))
+
+
+def choose_guidance(
+    policy: Policy, fleet: Fleet, settings: RunSettings, folder: RunFolder, tracker: Tracker
+) -> list[Result]:
+    """Try each candidate on the selection seeds, and store the best in the policy."""
+    seeds = range(SELECTION_SEED, SELECTION_SEED + settings.evaluation.selection_episodes)
+    sweep = []
+    for guidance in candidates(settings):
+        sweep.append(roll_out(policy, fleet, seeds, settings.evaluation.max_steps, guidance=guidance))
+        log.info(f"Selection, {sweep[-1]}")
+    if sweep:
+        policy.control = replace(policy.control, guidance=best(sweep).guidance)
+        write_results(folder.sweep, sweep)
+        plot_sweep(sweep, best(sweep), folder.sweep_picture)
+        tracker.log_sweep(sweep, folder.sweep_picture)
+    return sweep
+
+
+def report(
+    policy: Policy, fleet: Fleet, settings: RunSettings, folder: RunFolder, tracker: Tracker
+) -> Result:
+    options = settings.evaluation
+    seeds = range(options.episodes)
+    films = video_paths(folder.videos, seeds[: options.videos]) if fleet.renders else {}
+    result = roll_out(policy, fleet, seeds, options.max_steps, films=films)
+    log.info(f"Unseen seeds, {result}")
+    write_results(folder.results, [result])
+    tracker.log_result(settings.steps, result)
+
+    if options.trace:
+        trace, scene = Selector.parse(options.trace), SELECTION_SEED
+        fleet.reset([scene])
+        backdrop = fleet.render(0) if options.extent and fleet.renders else None
+        bundles = [
+            roll_out(
+                policy,
+                fleet,
+                range(PATHS_DRAWN),
+                options.max_steps,
+                scene=scene,
+                trace=trace,
+                guidance=guidance,
+            )
+            for guidance in candidates(settings) or [result.guidance]
+        ]
+        plot_paths(bundles, backdrop, options.extent, folder.paths_picture)
+        tracker.log_picture("sweep/trajectories", folder.paths_picture)
+    return result

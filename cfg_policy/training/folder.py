@@ -1,0 +1,78 @@
+"""A run's folder: claiming it without harming an earlier run, and resuming in it."""
+
+from datetime import datetime
+from pathlib import Path
+
+import yaml
+
+from cfg_policy.errors import CfgPolicyError
+from cfg_policy.files import atomic
+from cfg_policy.policy.file import FILE_NAME
+from cfg_policy.settings import RunSettings
+from cfg_policy.spec import flatten
+from cfg_policy.training.recipes import as_plain, load_settings
+
+HEADING = "# The settings of a cfg-policy run. This file is also a recipe.\n"
+SHAPES_TRAINING = ("policy", "optimizer", "batch_size", "seed", "record")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.policy = path / FILE_NAME
+        self.checkpoint = path / "checkpoints" / "last.ckpt"
+        self.demos = path / "demos.zarr"
+        self.metrics = path / "metrics.jsonl"
+        self.results, self.sweep = path / "results.json", path / "sweep.json"
+        self.sweep_picture, self.paths_picture = path / "sweep.png", path / "trajectories.png"
+        self.videos = path / "videos"
+
+    @classmethod
+    def new(cls, name: str) -> "RunFolder":
+        return cls(Path("runs", f"{name}-{datetime.now():%Y%m%d-%H%M%S-%f}"[:-3]))
+
+    @property
+    def holds_run(self) -> bool:
+        return self.config.is_file() and self.config.read_text("utf-8").startswith(HEADING)
+
+    def check(self, settings: RunSettings, resume: bool, overwrite: bool) -> None:
+        """Refuse, before any work, a folder that this run may not use."""
+        if resume and overwrite:
+            raise CfgPolicyError("Ask either to resume or to overwrite, not both.")
+        if self.path.is_file():
+            raise CfgPolicyError(f"{self.path} is a file. Give a folder for the run.")
+        before = load_settings(self.config, {}) if self.holds_run else None
+        needed = [] if before else [self.config, *self._outputs()]
+        if settings.records and not (before and before.records):
+            needed.append(self.demos)
+        if taken := [path.name for path in needed if path.exists()]:
+            raise CfgPolicyError(f"{self.path} holds {taken}, which no run made. Choose another folder.")
+        if before and resume and self.checkpoint.exists():
+            _check_same_training(before, settings)
+        elif before and not overwrite and (not resume or self.policy.exists()):
+            remedy = "It has no checkpoint left: pass" if resume else "Pass --resume to continue it,"
+            raise CfgPolicyError(
+                f"{self.path} already holds a run. {remedy} --overwrite to replace it, or another --out."
+            )
+
+    def clear(self) -> None:
+        """Remove what an earlier run made. Demonstrations, W&B's files and the user's own stay."""
+        for path in self._outputs():
+            path.unlink(missing_ok=True)
+
+    def write_config(self, settings: RunSettings) -> None:
+        with atomic(self.config) as draft:
+            draft.write_text(HEADING + yaml.safe_dump(as_plain(settings), sort_keys=False), "utf-8")
+
+    def _outputs(self) -> list[Path]:
+        pictures = [self.sweep_picture, self.paths_picture, *self.videos.glob("seed-*.mp4")]
+        return [self.policy, self.checkpoint, self.metrics, self.results, self.sweep, *pictures]
+
+
+def _check_same_training(before: RunSettings, after: RunSettings) -> None:
+    old, new = flatten(as_plain(before)), flatten(as_plain(after))
+    for key in sorted(old.keys() | new.keys()):
+        if key.split("/")[0] in SHAPES_TRAINING and old.get(key) != new.get(key):
+            name = key.replace("/", ".")
+            raise CfgPolicyError(f"Cannot resume: {name} was {old.get(key)}, and is now {new.get(key)}.")

@@ -1,0 +1,91 @@
+"""Muon for hidden weights and AdamW for the rest, as one optimiser so that Lightning can drive it."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cfg_policy.networks.cameras import PretrainedCamera
+from cfg_policy.networks.layers import Head
+from cfg_policy.settings import OptimizerSettings
+
+MOMENTUM = 0.95
+NARROWEST_HIDDEN = 64
+
+
+@cache
+def has_bf16(device_type: str) -> bool:
+    """Whether the hardware multiplies bf16. Emulated, it is many times slower than float32."""
+    if device_type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    features = torch.cpu.get_capabilities()
+    return device_type == "cpu" and bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+
+
+def orthogonalise(matrix: Tensor) -> Tensor:
+    """(rows, columns) -> the same singular vectors with values near 1, by Newton-Schulz steps."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalise(matrix.T).T
+    x = matrix / matrix.norm().clamp(min=1e-12)
+    x = x.bfloat16() if has_bf16(x.device.type) else x
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x
+
+
+class MuonAdamW(torch.optim.AdamW):
+    """AdamW, except in groups marked `muon`.
+
+    torch.optim.Muon takes no convolutions, and uses bf16 even on CPUs that have to emulate it.
+    """
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            for weight in group["params"] if group.get("muon") else ():
+                if weight.grad is not None:
+                    self._muon_step(weight, group["lr"], group["weight_decay"])
+                    weight.grad = None  # so that AdamW passes over it
+        super().step()
+        return loss
+
+    @torch.no_grad()
+    def _muon_step(self, weight: Any, rate: float, decay: float) -> None:
+        state = self.state[weight]
+        if not state:  # AdamW expects a step count in every state that it loads
+            state.update(momentum=torch.zeros_like(weight), step=torch.zeros(()))
+        state["momentum"].lerp_(weight.grad, 1 - MOMENTUM)
+        update = orthogonalise(weight.grad.lerp(state["momentum"], MOMENTUM).flatten(1))
+        # This size matches AdamW's typical update, so one learning rate serves both.
+        size = 0.2 * math.sqrt(max(update.shape))
+        weight.mul_(1 - rate * decay).add_(update.reshape(weight.shape), alpha=-rate * size)
+
+
+def build_optimizer(network: nn.Module, settings: OptimizerSettings) -> MuonAdamW:
+    def inside(kind: type, part: str) -> set[Tensor]:
+        owners = [module for module in network.modules() if isinstance(module, kind)]
+        return {weight for owner in owners for weight in owner.get_submodule(part).parameters()}
+
+    pretrained, outputs = inside(PretrainedCamera, "trunk"), inside(Head, "")
+    layers = (module for module in network.modules() if isinstance(module, nn.Linear | nn.Conv1d | nn.Conv2d))
+    wide = {layer.weight for layer in layers if min(layer.weight.flatten(1).shape) >= NARROWEST_HIDDEN}
+    hidden = wide - pretrained - outputs
+    trained = [weight for weight in network.parameters() if weight.requires_grad]
+    groups: list[dict[str, Any]] = [
+        {"params": [w for w in trained if w not in hidden and w not in pretrained]},
+        {"params": [w for w in trained if w in hidden], "muon": True, "weight_decay": settings.weight_decay},
+        {"params": [w for w in trained if w in pretrained], "lr": settings.pretrained_rate},
+    ]
+    return MuonAdamW(groups, lr=settings.learning_rate, weight_decay=0.0, foreach=True)
+
+
+def rate_factor(step: int, steps: float, warmup: float) -> float:
+    """A linear rise, then a cosine to zero. A run with no end in sight only rises."""
+    rise = max(1.0, warmup * steps) if 0 < steps < math.inf else 100
+    decay = (1 + math.cos(math.pi * min(step / steps, 1))) / 2 if steps > 0 else 1.0
+    return min((step + 1) / rise, decay)

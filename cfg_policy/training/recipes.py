@@ -1,0 +1,91 @@
+"""Settings from a recipe and from what overrides it. Unknown keys and wrong types are refused."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import jsonargparse
+import yaml
+
+from cfg_policy.errors import CfgPolicyError
+from cfg_policy.files import PathLike
+from cfg_policy.settings import RunSettings
+
+BUNDLED = Path(__file__).parents[1] / "configs"
+
+
+def bundled_recipes() -> list[str]:
+    return sorted(path.stem for path in BUNDLED.glob("*.yaml"))
+
+
+@contextmanager
+def parsing(source: str) -> Iterator[None]:
+    try:
+        yield
+    except (jsonargparse.ArgumentError, yaml.YAMLError, UnicodeError) as error:
+        raise CfgPolicyError(f"{source}: {error}") from error
+
+
+def new_parser(**options: Any) -> jsonargparse.ArgumentParser:
+    jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
+    return jsonargparse.ArgumentParser(exit_on_error=False, **options)
+
+
+def run_parser(**options: Any) -> jsonargparse.ArgumentParser:
+    parser = new_parser(**options)
+    parser.add_argument(
+        "--demos", nargs="+", type=str, default=[], metavar="PATH", help="The demonstrations."
+    )
+    parser.add_class_arguments(RunSettings, skip={"demos"})
+    return parser
+
+
+def read_recipe(recipe: PathLike | None) -> jsonargparse.Namespace:
+    """The defaults, under a bundled recipe or a YAML file."""
+    parser = run_parser()
+    if recipe is None:
+        return parser.get_defaults()
+    path = BUNDLED / f"{recipe}.yaml" if recipe in bundled_recipes() else Path(recipe).expanduser()
+    if not path.is_file():
+        raise CfgPolicyError(f"The recipe '{recipe}' is neither a file nor one of {bundled_recipes()}.")
+    with parsing(f"In the recipe {recipe}"):
+        values = jsonargparse.get_loader("yaml")(path.read_text("utf-8-sig")) or {}
+        if not isinstance(values, dict):
+            raise CfgPolicyError(f"The recipe {recipe} must hold lines of 'key: value'.")
+        return parser.parse_object(_with_listed_demos(values))
+
+
+def load_settings(recipe: PathLike | None, overrides: Mapping[str, Any]) -> RunSettings:
+    """Overrides may nest, or have dotted keys."""
+    with parsing("In the settings"):
+        plain = json.loads(json.dumps(overrides, default=_plain))
+        return to_settings(run_parser().parse_object(_with_listed_demos(plain), read_recipe(recipe)))
+
+
+def to_settings(values: jsonargparse.Namespace) -> RunSettings:
+    own = jsonargparse.Namespace({setting.name: values[setting.name] for setting in fields(RunSettings)})
+    return RunSettings(**run_parser().instantiate(own))
+
+
+def as_plain(settings: RunSettings) -> dict[str, Any]:
+    """The settings as they stand in config.yaml."""
+    return json.loads(json.dumps(asdict(settings)))
+
+
+def _with_listed_demos(values: dict[str, Any]) -> dict[str, Any]:
+    demos = values.pop("demos", None)
+    return values | {"demos": [demos] if isinstance(demos, str) else demos} if demos else values
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if is_dataclass(value) and not isinstance(value, type):
+        return asdict(value)
+    raise CfgPolicyError(f"A setting must be something that YAML can hold, not {value!r}.")
