@@ -7,7 +7,7 @@ quickstart: .venv/installed
 	$(BIN)/cfg-policy train quickstart
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

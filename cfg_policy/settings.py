@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any, Literal
 
 from cfg_policy.errors import CfgPolicyError
@@ -34,8 +35,6 @@ class PolicySettings:
     """More inputs, by name, each holding a key's value at the episode's end: {target: 'state[2:]'}."""
     kinds: dict[str, Kind] = field(default_factory=dict)
     """An input's kind, where the one inferred from its shape and type is wrong."""
-    angles: list[str] = field(default_factory=list)
-    """Observed columns that are angles in radians, as in 'state[4]'. The network sees no jump at 2 pi."""
     history: int = 2
     """Observations that the policy sees, the present one included."""
     horizon: int = 16
@@ -103,6 +102,9 @@ class ControlSettings:
     def __post_init__(self) -> None:
         check_range(1, 1000, steps=self.steps)
         check_range(1, replan_every=self.replan_every)
+        for name in ("steps", "replan_every", "lead"):
+            if not isinstance(getattr(self, name), Integral | None):
+                raise CfgPolicyError(f"{name} must be a whole number, not {getattr(self, name)!r}.")
         check_range(0, lead=self.lead, classifier_guidance=self.classifier_guidance)
         start, end = self.guidance_interval
         if not 0 <= start <= end <= 1:
@@ -194,8 +196,8 @@ class RecordSettings:
     """module:function that makes one episode's demonstrator. Default: the environment's own."""
     demonstrator_kwargs: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments of the demonstrator."""
-    episodes: int = 200
-    """Episodes to record."""
+    episodes: int | None = None
+    """Episodes to record. A run records only if this is set and it has no other demonstrations."""
     seed: int = RECORDING_SEED
     """The first episode's seed."""
     max_steps: int | None = None
@@ -228,8 +230,6 @@ class RunSettings:
     """Paths of the demonstrations."""
     download: str | None = None
     """URL of a zip of demonstrations, fetched when no path is given."""
-    record: RecordSettings | None = None
-    """What to record when no path is given."""
     fill_missing_chunks: bool = False
     """Read a zarr chunk that has no file as its array's fill value, instead of refusing it."""
     env: str | None = None
@@ -246,6 +246,7 @@ class RunSettings:
     """Examples per step. Default: 128 with a camera, else 1024."""
     seed: int = 0
     """Seed of the initial weights, the batches and the noise."""
+    record: RecordSettings = field(default_factory=RecordSettings)
     policy: PolicySettings = field(default_factory=PolicySettings)
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
     trainer: TrainerSettings = field(default_factory=TrainerSettings)
@@ -259,4 +260,4 @@ class RunSettings:
 
     @property
     def records(self) -> bool:
-        return self.record is not None and not self.demos and not self.download
+        return self.record.episodes is not None and not self.demos and not self.download

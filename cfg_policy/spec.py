@@ -69,7 +69,6 @@ class Input:
     frames: int  # steps of history that the network sees; labels, text and goals have one
     dropout: float
     is_goal: bool = False  # in training, the source's value at the end of the episode
-    angles: tuple[int, ...] = ()  # which of the chosen columns become a sine and a cosine
     integer: bool = False  # recorded as whole numbers, which for depth implies a unit
     classes: tuple[int, ...] = ()  # a label's values
     column_names: tuple[str, ...] | None = None

@@ -86,7 +86,8 @@ def record(arguments: list[str]) -> None:
     parser = recipes.new_parser(prog="cfg-policy record", usage="%(prog)s --out PATH [--key VALUE ...]")
     parser.add_argument("--out", type=str, required=True, help="The zarr folder to write.")
     parser.add_argument("--overwrite", action="store_true", help="Replace the demonstrations in --out.")
-    parser.add_class_arguments(RecordSettings)
+    parser.add_argument("--episodes", type=int, default=200, help="Episodes to record.")
+    parser.add_class_arguments(RecordSettings, skip={"episodes"})
     values = _parse(parser, arguments)
     settings = RecordSettings(**{setting.name: values[setting.name] for setting in fields(RecordSettings)})
 

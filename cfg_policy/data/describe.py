@@ -37,9 +37,6 @@ def describe(demos: Demos, settings: PolicySettings) -> Spec:
         check_names(f"policy.{setting}", getattr(settings, setting), names)
     inputs = tuple(_describe_input(name, sources, demos, settings) for name in names)
 
-    for angle in settings.angles:
-        if not any(item.angles and item.selector.key == Selector.parse(angle).key for item in inputs):
-            raise CfgPolicyError(f"policy.angles has '{angle}', which is in no vector input of {names}.")
     labels = [item.name for item in inputs if item.kind == "label"]
     if settings.classifier is not None and settings.classifier not in labels:
         raise CfgPolicyError(f"policy.classifier is '{settings.classifier}', but the labels are {labels}.")
@@ -60,12 +57,8 @@ def _describe_input(name: str, sources: dict[str, str], demos: Demos, settings: 
         kind, classes = "vector", ()  # a count, not a choice
 
     shape: tuple[int, ...] = ()
-    angles: tuple[int, ...] = ()
     if kind == "vector":
-        declared = [angle for angle in map(Selector.parse, settings.angles) if angle.key == selector.key]
-        turning = {column for angle in declared for column in angle.columns(math.prod(raw))}
-        angles = tuple(place for place, column in enumerate(columns) if column in turning)
-        shape = (len(columns) + len(angles),)
+        shape = (len(columns),)
     elif kind in ("image", "depth"):
         shape = _network_picture(name, kind, raw, settings.image_size)
     named = demos.column_names.get(selector.key)
@@ -79,7 +72,6 @@ def _describe_input(name: str, sources: dict[str, str], demos: Demos, settings: 
         frames=1 if is_goal or kind in ("label", "text") else settings.history,
         dropout=settings.input_dropout.get(name, settings.dropout / 2 if len(sources) > 1 else 0.0),
         is_goal=is_goal,
-        angles=angles,
         integer=example.dtype.kind in "biu",
         classes=classes,
         column_names=tuple(named[column] for column in columns) if named else None,

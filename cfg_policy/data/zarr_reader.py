@@ -47,10 +47,6 @@ class Column:
             raise CfgPolicyError(
                 f"meta/episode_ends calls for {self.rows} rows, but {self.folder} has shape {array.shape}."
             )
-        if "pickle" in repr((array.filters, array.compressors)).lower():
-            raise CfgPolicyError(
-                f"{self.folder} is stored as a pickle, which could run code. Store it plainly."
-            )
         if not self.fill_missing:
             self._check_chunks()
         return np.asarray(array[...]) if array.nbytes <= WHOLE_BYTES else array

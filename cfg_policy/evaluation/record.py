@@ -42,6 +42,7 @@ def _recording(settings: RecordSettings) -> Iterator[tuple[Iterator[Episode], di
 
 
 def _episodes(env: gym.Env, demonstrator: Callable[..., Any], settings: RecordSettings) -> Iterator[Episode]:
+    assert settings.episodes is not None
     limit = settings.max_steps or own_step_limit(env) or STEP_CAP
     for seed in trange(settings.seed, settings.seed + settings.episodes, desc="Recording", unit="episode"):
         observation, _ = env.reset(seed=seed)
@@ -60,4 +61,4 @@ def _episodes(env: gym.Env, demonstrator: Callable[..., Any], settings: RecordSe
             if terminated or truncated:
                 break
         observations = {key or "state": np.array([step[key] for step in seen]) for key in seen[0]}
-        yield Episode(observations, actions, rewards, {"success": succeeded})
+        yield Episode(observations, np.array(actions), np.array(rewards), {"success": succeeded})

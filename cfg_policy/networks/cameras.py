@@ -6,6 +6,7 @@ from itertools import pairwise
 import torch
 from einops import rearrange
 from torch import Tensor, nn
+from torch.nn import functional
 
 from cfg_policy.networks.layers import perceptron
 
@@ -71,7 +72,6 @@ class PretrainedCamera(nn.Module):
         resizable = "interpolate_pos_encoding" in inspect.signature(trunk.forward).parameters
         self.options = {"interpolate_pos_encoding": True} if resizable else {}
         channels = config.hidden_sizes[-1] if hasattr(config, "hidden_sizes") else config.hidden_size
-        self.norm = nn.GroupNorm(1, channels)
         self.keypoints = Keypoints(channels, frames, width)
 
     def train(self, mode: bool = True) -> "PretrainedCamera":
@@ -86,4 +86,4 @@ class PretrainedCamera(nn.Module):
         if maps.ndim == 3:  # a transformer's patches, after its class and register tokens
             rows, columns = (size // self.patch for size in pictures.shape[2:])
             maps = rearrange(maps[:, -rows * columns :], "n (rows columns) c -> n c rows columns", rows=rows)
-        return self.keypoints(self.norm(maps))
+        return self.keypoints(functional.layer_norm(maps, maps.shape[1:]))

@@ -64,17 +64,10 @@ class Reader:
 
     def _vector(self, values: np.ndarray) -> np.ndarray:
         item, shape = self.item, values.shape[1:]
-        if math.prod(shape) != item.shape[0] - len(item.angles) or (
-            len(shape) > 1 and shape != item.source_shape
-        ):
+        if math.prod(shape) != item.shape[0] or (len(shape) > 1 and shape != item.source_shape):
             raise self._wrong_shape(values)
         check_finite(values, item.name)
-        vectors = values.reshape(len(values), -1).astype(np.float32)
-        if not item.angles:
-            return vectors
-        angles = vectors[:, item.angles]
-        vectors[:, item.angles] = np.sin(angles)
-        return np.concatenate([vectors, np.cos(angles)], axis=1)
+        return values.reshape(len(values), -1).astype(np.float32)
 
     def _single(self, values: np.ndarray) -> list:
         if values.size != len(values):

@@ -53,7 +53,7 @@ def train(
         demos = demos if isinstance(demos, Demos) else list(demos)
         if not demos or isinstance(demos[0], Episode):
             episodes = demos
-            settings |= {"demos": None, "download": None, "record": None}
+            settings |= {"demos": None, "download": None, "record.episodes": None}
     if not isinstance(env, str | None):
         settings["env"] = None
     return run(load_settings(recipe, settings), recipe, resume, overwrite, episodes, env)
@@ -117,7 +117,7 @@ def _find_demos(settings: RunSettings, folder: RunFolder, resuming: bool) -> Dem
         return join([open_demos(path, settings.fill_missing_chunks) for path in settings.demos])
     if settings.download:
         return open_demos(download_demos(settings.download), settings.fill_missing_chunks)
-    if settings.record is None:
+    if not settings.records:
         raise CfgPolicyError(
             "There are no demonstrations. Pass --demos PATH, or try the recipe 'quickstart'."
         )

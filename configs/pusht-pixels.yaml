@@ -1,0 +1,15 @@
+# Push-T from the camera and the agent's position.
+download: https://diffusion-policy.cs.columbia.edu/data/training/pusht.zip
+env: gym_pusht/PushT-v0
+env_kwargs: {obs_type: pixels_agent_pos}
+env_map: {img: pixels, "state[:2]": agent_pos}
+steps: 6000
+policy:
+  inputs: [img, "state[:2]"]
+  input_noise: 0.02
+control:
+  replan_every: 6
+  lead: 1
+evaluation:
+  episodes: 500
+  guidance: [1, 1.5, 2]

@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+import torch
+from toys import histories, noisy, step_of, trained
+
+from cfg_policy import Controller, Policy
+from cfg_policy.control.onnx_graph import OnnxGraph
+from cfg_policy.networks.parts import OUR_BACKBONES
+
+
+@pytest.mark.parametrize("backbone", OUR_BACKBONES)
+@pytest.mark.parametrize(
+    ("objective", "sampler"), [("flow", "euler"), ("diffusion", "ddim"), ("diffusion", "ddpm")]
+)
+def test_train_save_load_and_act_on_both_runtimes(backbone, objective, sampler, tmp_path):
+    episodes = noisy(state=(3,), label=())
+    policy = trained(episodes, backbone=backbone, objective=objective, horizon=5)
+    policy.save(tmp_path)
+    loaded = Policy.load(tmp_path)
+    control = {"guidance": {"label": 2.0}, "steps": 2, "sampler": sampler}
+    expected = policy.plan(histories(episodes), seed=0, **control)
+    np.testing.assert_array_equal(loaded.plan(histories(episodes), seed=0, **control), expected)
+
+    fast, eager = (Controller(loaded, device="cpu", runtime=r, **control) for r in ("auto", "eager"))
+    assert isinstance(fast.runtime, OnnxGraph)
+    fast.reset(seed=1)
+    eager.reset(seed=1)
+    actions = np.array([[c.act(step_of(episodes[0], t)) for c in (fast, eager)] for t in range(6)])
+    np.testing.assert_allclose(actions[:, 0], actions[:, 1], atol=1e-3)
+    assert len(np.unique(actions[:, 0], axis=0)) > 3  # not merely the same bound twice
+
+
+@pytest.mark.parametrize("backbone", OUR_BACKBONES)
+@pytest.mark.parametrize(("history", "horizon", "columns"), [(1, 1, 1), (2, 10, 7), (1, 18, 7), (2, 18, 1)])
+def test_any_history_horizon_and_action_size(backbone, history, horizon, columns):
+    episodes = noisy(actions=columns)
+    policy = trained(episodes, steps=2, backbone=backbone, history=history, horizon=horizon)
+    assert policy.plan(histories(episodes, history), guidance=2).shape == (4, horizon, columns)
+    assert Controller(policy, runtime="eager").act(step_of(episodes[0])).shape == (columns,)
+
+
+@pytest.mark.parametrize("backbone", OUR_BACKBONES)
+def test_each_action_has_its_own_time_and_examples_stay_apart(backbone):
+    torch.manual_seed(0)
+    network = OUR_BACKBONES[backbone](horizon=5, action_size=2, tokens=3, width=32, depth=1)
+    x, t, context = torch.randn(2, 5, 2), torch.zeros(2, 5), network.prepare(torch.randn(2, 3, 32))
+    before = network(x, t, context)
+    t[0, 0] = 1
+    after = network(x, t, context)
+    assert not torch.allclose(before[0], after[0])
+    torch.testing.assert_close(before[1], after[1])

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+from torch import nn
+from toys import histories, noisy, step_of, trained, untrained
+
+from cfg_policy import CfgPolicyError, Controller, Policy, register_backbone, register_encoder
+from cfg_policy.networks import parts
+
+
+class OneTokenPerFrame(nn.Linear):
+    def __init__(self, shape, width):
+        super().__init__(shape[-1], width)
+
+
+class Shallow(nn.Module):
+    def __init__(self, horizon, action_size, tokens, width, depth):
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Flatten(), nn.BatchNorm1d(tokens * width), nn.Linear(tokens * width, 1)
+        )
+
+    def forward(self, x, t, tokens):
+        return self.layers(tokens)[..., None] - x * t[..., None]
+
+
+@pytest.fixture(autouse=True)
+def empty_registries(monkeypatch):
+    monkeypatch.setattr(parts, "_backbones", {})
+    monkeypatch.setattr(parts, "_encoders", {})
+
+
+def test_own_parts_train_act_and_load_only_once_registered(tmp_path):
+    register_encoder("frames", OneTokenPerFrame)
+    register_backbone("shallow", Shallow)
+    policy = trained(noisy(), backbone="shallow", encoders={"state": "frames"})
+    policy.save(tmp_path)
+
+    parts._backbones.clear()
+    parts._encoders.clear()
+    with pytest.raises(CfgPolicyError, match=r"register_encoder\('frames'"):
+        Policy.load(tmp_path)
+    register_encoder("frames", OneTokenPerFrame)
+    with pytest.raises(CfgPolicyError, match=r"register_backbone\('shallow'"):
+        Policy.load(tmp_path)
+    register_backbone("shallow", Shallow)
+
+    controller = Controller(Policy.load(tmp_path), guidance=2, steps=2)
+    controller.reset(seed=0)
+    first = step_of(noisy()[0])
+    expected = policy.plan({"state": [[first["state"]] * 2]}, guidance=2, steps=2, seed=0)
+    np.testing.assert_allclose(controller.act(first), expected[0, 0], atol=1e-4)
+
+
+def test_a_network_that_cannot_be_exported_names_the_way_out():
+    class Branching(Shallow):
+        def forward(self, x, t, tokens):
+            return x if tokens.sum().item() > 0 else -x
+
+    register_backbone("branching", Branching)
+    policy = untrained(backbone="branching")
+    with pytest.raises(CfgPolicyError, match="runtime='eager'"):
+        Controller(policy, steps=1, device="cpu")
+    assert policy.plan(histories(noisy())).shape == (4, 4, 2)
+
+
+def test_an_encoder_of_the_wrong_shape_is_named():
+    register_encoder("flat", lambda shape, width: nn.Flatten())
+    with pytest.raises(CfgPolicyError, match=r"'state' must give \(batch, tokens, 32\)"):
+        untrained(encoders={"state": "flat"})
