@@ -8,8 +8,6 @@ policy:
   inputs: [scan, odometry, goal]
   width: 128
   depth: 3
-control:
-  replan_every: 4
 evaluation:
   episodes: 200
   selection_episodes: 100

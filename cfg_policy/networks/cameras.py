@@ -11,6 +11,7 @@ from torch.nn import functional
 from cfg_policy.networks.layers import perceptron
 
 KEYPOINTS = 32
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def crop(frames: Tensor, share: float, at_random: bool) -> Tensor:
@@ -46,23 +47,29 @@ class Keypoints(nn.Module):
 
 
 class SmallCamera(nn.Module):
-    """Four convolutions and keypoints: quick enough to train on a CPU."""
+    """Four convolutions and keypoints: quick enough to train on a CPU. The history is more channels."""
 
     def __init__(self, channels: int, frames: int, width: int) -> None:
         super().__init__()
-        layers: list[nn.Module] = [nn.Conv2d(channels, 32, kernel_size=4, stride=4, padding=1), nn.ReLU()]
+        layers: list[nn.Module] = [
+            nn.Conv2d(frames * channels, 32, kernel_size=4, stride=4, padding=1),
+            nn.ReLU(),
+        ]
         for stride, (before, after) in zip((2, 1, 1), pairwise((32, 64, 64, 64)), strict=True):
             layers += [nn.Conv2d(before, after, kernel_size=3, stride=stride, padding=1), nn.ReLU()]
         self.trunk = nn.Sequential(*layers)
-        self.keypoints = Keypoints(64, frames, width)
+        self.keypoints = Keypoints(64, 1, width)
 
     def forward(self, frames: Tensor) -> Tensor:
         """(batch, frames, rows, columns, channels), standardised -> (batch, 1, width)."""
-        return self.keypoints(self.trunk(frames.flatten(0, 1).permute(0, 3, 1, 2)))
+        return self.keypoints(self.trunk(torch.cat(frames.unbind(1), dim=-1).permute(0, 3, 1, 2)))
 
 
 class PretrainedCamera(nn.Module):
     """Keypoints on the last feature map of a Hugging Face convolutional network or vision transformer."""
+
+    mean: Tensor
+    std: Tensor
 
     def __init__(self, trunk: nn.Module, frames: int, width: int, finetune: bool) -> None:
         super().__init__()
@@ -73,6 +80,8 @@ class PretrainedCamera(nn.Module):
         self.options = {"interpolate_pos_encoding": True} if resizable else {}
         channels = config.hidden_sizes[-1] if hasattr(config, "hidden_sizes") else config.hidden_size
         self.keypoints = Keypoints(channels, frames, width)
+        self.register_buffer("mean", torch.tensor(IMAGENET_MEAN)[:, None, None])
+        self.register_buffer("std", torch.tensor(IMAGENET_STD)[:, None, None])
 
     def train(self, mode: bool = True) -> "PretrainedCamera":
         super().train(mode)
@@ -81,7 +90,7 @@ class PretrainedCamera(nn.Module):
 
     def forward(self, frames: Tensor) -> Tensor:
         """(batch, frames, rows, columns, channels), standardised -> (batch, 1, width)."""
-        pictures = frames.flatten(0, 1).permute(0, 3, 1, 2).expand(-1, 3, -1, -1)
+        pictures = ((frames.flatten(0, 1).permute(0, 3, 1, 2) + 1) / 2 - self.mean) / self.std
         maps = self.trunk(pixel_values=pictures, **self.options).last_hidden_state
         if maps.ndim == 3:  # a transformer's patches, after its class and register tokens
             rows, columns = (size // self.patch for size in pictures.shape[2:])

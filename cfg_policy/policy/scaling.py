@@ -9,7 +9,6 @@ from cfg_policy.settings import PolicySettings
 from cfg_policy.spec import Input
 
 MARGIN = 2.0  # standard deviations past the demonstrated range at which an input saturates
-IMAGENET_MEAN, IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 
 
 class Scaler(nn.Module):
@@ -54,27 +53,23 @@ class Standardiser(nn.Module):
     def __init__(self, item: Input, settings: PolicySettings) -> None:
         super().__init__()
         self.item, self.share, self.noise = item, settings.crop, settings.input_noise
-        self.scaler = Scaler(item.shape[-1]) if item.kind in ("vector", "depth", "image") else None
-        if self.scaler is not None and item.kind == "image":
-            self.scaler.mean.copy_(torch.tensor(IMAGENET_MEAN))
-            self.scaler.std.copy_(torch.tensor(IMAGENET_STD))
+        self.scaler = Scaler(item.shape[-1]) if item.kind in ("vector", "depth") else None
 
     def fit(self, values: np.ndarray) -> None:
         """values (steps, *shape)."""
-        if self.scaler is not None and self.item.kind != "image":
+        if self.scaler is not None:
             self.scaler.fit(values.reshape(-1, values.shape[-1]))
 
     def forward(self, values: Tensor) -> Tensor:
         """(batch, frames, *shape) -> the same, less a camera's cropped border."""
-        if self.scaler is None:
-            return values
         if self.item.is_camera:
             values = crop(values, self.share, at_random=self.training)
-        values = self.scaler(values.float())
         if self.item.kind == "image":
+            return values.float().div_(127.5).sub_(1)  # in place, as a batch of frames is large
+        if self.scaler is None:
             return values
         low, high = self.scaler.bounds()
-        values = values.clamp(low - MARGIN, high + MARGIN)
+        values = self.scaler(values).clamp(low - MARGIN, high + MARGIN)
         if self.training and self.noise and self.item.kind == "vector":
             # Each frame gets its own, so that the policy cannot get by on extrapolating its last motion.
             values = values + self.noise * torch.randn_like(values)

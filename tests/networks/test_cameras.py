@@ -24,10 +24,9 @@ def test_most_of_a_large_view_reaches_the_encoder(rows, columns):
     seen = []
     policy.network.encoders[0].register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0]))
     policy.plan({"camera": [[frame, frame]]})
-    scaler = policy.standardisers[0].scaler
-    pixels = (seen[0] * scaler.std + scaler.mean).flatten(0, 3)
+    pixels = (seen[0] + 1).flatten(0, 3)
     assert max(seen[0].shape) <= 96
-    assert ((pixels.amax(0) - pixels.amin(0))[:2] / 255).prod() > 0.75
+    assert ((pixels.amax(0) - pixels.amin(0))[:2] / 2).prod() > 0.75
 
 
 def test_the_same_frame_in_any_usual_form_gives_the_same_action():

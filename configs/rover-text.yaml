@@ -1,0 +1,16 @@
+# The rover is told its goal in words, and evaluated on wordings that it never saw. Needs the `pretrained` extra.
+record:
+  episodes: 400
+  env_kwargs: {wordings: training}
+env: cfg_policy.envs:Rover-v0
+env_kwargs: {wordings: unseen}
+steps: 1500
+batch_size: 512
+policy:
+  inputs: [scan, odometry, instruction]
+  width: 128
+  depth: 3
+evaluation:
+  episodes: 500
+  selection_episodes: 100
+  guidance: [{instruction: 1}, {instruction: 2}, {instruction: 4}]
