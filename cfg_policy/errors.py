@@ -11,6 +11,10 @@ class CfgPolicyError(ValueError):
 
 def require(module: str) -> ModuleType:
     """Import a module that may be absent; if one of our extras has it, say how to install that."""
+    if not all(part.isidentifier() for part in module.split(".")):
+        raise CfgPolicyError(
+            f"'{module}' is not a module's name. For the file robots/arm.py, write robots.arm."
+        )
     try:
         return import_module(module)
     except ImportError as error:

@@ -9,6 +9,7 @@ from pathlib import Path
 import platformdirs
 
 PathLike = str | os.PathLike[str]
+POLICY_FILE = "policy.safetensors"
 
 
 def cache_folder(name: str) -> Path:

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass, field
-from numbers import Integral
-from typing import Any, Literal
+from numbers import Integral, Real
+from typing import Any, Literal, get_args
 
 from cfg_policy.errors import CfgPolicyError
 
+Objective = Literal["flow", "diffusion"]
 Kind = Literal["vector", "image", "depth", "label", "text"]
 Guidance = float | dict[str, float]
 Runtime = Literal["auto", "eager"]
@@ -20,6 +21,8 @@ RECORDING_SEED = 2_000_000
 def check_range(low: float, high: float = math.inf, /, **values: float | None) -> None:
     """Refuse any of the named numbers that is NaN, infinite or outside [low, high]."""
     for name, value in values.items():
+        if not isinstance(value, Real | None):
+            raise CfgPolicyError(f"{name} must be a number, not {value!r}.")
         if value is not None and not (low <= value <= high and math.isfinite(value)):
             allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
             raise CfgPolicyError(f"{name} must be {allowed}, not {value}.")
@@ -43,7 +46,7 @@ class PolicySettings:
     """Share of examples in which all inputs become null tokens."""
     input_dropout: dict[str, float] = field(default_factory=dict)
     """Share in which one input does. Default: half of `dropout`, where there are several inputs."""
-    objective: Literal["flow", "diffusion"] = "flow"
+    objective: Objective = "flow"
     """Predict the velocity (flow) or the noise (diffusion)."""
     backbone: str = "mlp"
     """mlp, unet, transformer, or a name given to register_backbone."""
@@ -74,6 +77,9 @@ class PolicySettings:
         check_range(0, input_noise=self.input_noise)
         rates = {f"input_dropout of {name}": rate for name, rate in self.input_dropout.items()}
         check_range(0, 0.95, dropout=self.dropout, **rates)
+        for value, choices in [(self.objective, Objective), *((kind, Kind) for kind in self.kinds.values())]:
+            if value not in get_args(choices):
+                raise CfgPolicyError(f"'{value}' is not one of {get_args(choices)}.")
         if self.width % 32:
             raise CfgPolicyError(f"width must be a multiple of 32, not {self.width}.")
 
@@ -111,6 +117,11 @@ class ControlSettings:
             raise CfgPolicyError(f"guidance_interval must lie in order within [0, 1], not {[start, end]}.")
         for scale in self.guidance.values() if isinstance(self.guidance, dict) else [self.guidance]:
             check_range(-100, 100, guidance=scale)
+        # NumPy's numbers become Python's, which JSON can hold.
+        if isinstance(self.guidance, dict):
+            self.guidance = {name: float(scale) for name, scale in self.guidance.items()}
+        elif self.guidance is not None:
+            self.guidance = float(self.guidance)
 
 
 @dataclass

@@ -3,7 +3,7 @@ download: https://diffusion-policy.cs.columbia.edu/data/training/pusht.zip
 env: gym_pusht/PushT-v0
 env_kwargs: {obs_type: pixels_agent_pos}
 env_map: {img: pixels, "state[:2]": agent_pos}
-steps: 6000
+steps: 14000
 policy:
   inputs: [img, "state[:2]"]
   input_noise: 0.02
@@ -12,4 +12,5 @@ control:
   lead: 1
 evaluation:
   episodes: 500
+  selection_episodes: 100
   guidance: [1, 1.5, 2]

@@ -1,9 +1,11 @@
 # Push-T from the 5-number state, on the human demonstrations of the Diffusion Policy paper.
 download: https://diffusion-policy.cs.columbia.edu/data/training/pusht.zip
 env: gym_pusht/PushT-v0
-steps: 6000
+steps: 5000
 policy:
-  inputs: [state]
+  # The pusher and the block are separate inputs, each dropped by itself. As one, the policy stalled more often.
+  inputs: ["state[:2]", "state[2:]"]
+  input_dropout: {"state[2:]": 0.1}
   input_noise: 0.02
 control:
   replan_every: 6

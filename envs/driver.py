@@ -17,7 +17,8 @@ class Driver:
     """
 
     def __init__(self, env: gymnasium.Env, rng: np.random.Generator, confusion: float = 0.0) -> None:
-        assert isinstance(env.unwrapped, Rover)
+        if not isinstance(env.unwrapped, Rover):
+            raise TypeError("the Driver drives only the Rover")
         self.rover, self.rng = env.unwrapped, rng
         others = [goal for goal in range(len(world.GOALS)) if goal != self.rover.goal]
         self.target = world.GOALS[rng.choice(others) if rng.random() < confusion else self.rover.goal]

@@ -11,6 +11,7 @@ from cfg_policy.errors import CfgPolicyError, require
 from cfg_policy.log import log
 from cfg_policy.settings import ControlSettings, EvaluationSettings, Guidance, RecordSettings, Runtime
 from cfg_policy.training import recipes
+from cfg_policy.training.folder import RunFolder, recipe_for
 
 
 def train(arguments: list[str]) -> None:
@@ -19,7 +20,8 @@ def train(arguments: list[str]) -> None:
     parser.add_argument("recipe", nargs="?", help=f"A YAML file, or one of {recipes.bundled_recipes()}.")
     parser.add_argument("--resume", action="store_true", help="Continue the run in --out.")
     parser.add_argument("--overwrite", action="store_true", help="Replace the run in --out.")
-    recipe = _parse(parser, arguments).recipe
+    first = _parse(parser, arguments)
+    recipe = recipe_for(first.recipe, first.out, first.resume)
     with recipes.parsing(parser.prog):
         values = parser.parse_args(arguments, recipes.read_recipe(recipe))
     settings = recipes.to_settings(values)
@@ -61,8 +63,8 @@ def evaluate(arguments: list[str]) -> None:
 
     policy = Policy.load(values.policy)
     policy.env_map |= values.env_map
-    config = policy_path(values.policy).with_name("config.yaml")
-    run = recipes.load_settings(config, {}) if config.exists() else None
+    home = RunFolder(policy_path(values.policy).parent)
+    run = recipes.load_settings(home.config, {}) if home.holds_run else None
     if run and values.env in (None, run.env):
         values.env, values.env_kwargs = run.env, run.env_kwargs | values.env_kwargs
         values.max_steps = values.max_steps or run.evaluation.max_steps

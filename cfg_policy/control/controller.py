@@ -11,6 +11,8 @@ import torch
 from cfg_policy.control.cuda_graph import CudaGraph
 from cfg_policy.control.onnx_graph import OnnxGraph
 from cfg_policy.errors import CfgPolicyError
+from cfg_policy.files import PathLike
+from cfg_policy.log import log
 from cfg_policy.policy.observations import as_array, locate
 from cfg_policy.policy.planner import Planner
 from cfg_policy.policy.policy import Policy, noise_generator
@@ -27,7 +29,7 @@ class Controller:
 
     def __init__(
         self,
-        policy: Policy,
+        policy: Policy | PathLike,
         guidance: Guidance | None = None,
         replan_every: int | None = None,
         *,
@@ -38,6 +40,7 @@ class Controller:
         **control: Any,
     ) -> None:
         check_range(1, num_envs=num_envs)
+        policy = policy if isinstance(policy, Policy) else Policy.load(policy)
         self.control = policy.control_with(guidance=guidance, replan_every=replan_every, **control)
         self.num_envs, batch = num_envs, num_envs or 1
         self.replan_every = queue_length(policy.spec.horizon, self.control.replan_every, self.control.lead)
@@ -150,7 +153,10 @@ def _on_device(policy: Policy, device: str | torch.device | None) -> Policy:
     """The policy itself, or a copy of it: the caller's stays where it is."""
     if device is None:
         device = "cuda" if policy.device.type == "cpu" and torch.cuda.is_available() else policy.device
-    device = torch.device(device)
+    try:
+        device = torch.device(device)
+    except RuntimeError as error:
+        raise CfgPolicyError(f"'{device}' is not a device. Give one like 'cpu' or 'cuda:0'.") from error
     if device.type == "cuda" and not torch.cuda.is_available():
         raise CfgPolicyError("The device is cuda, but PyTorch finds none here. Leave it out, or give 'cpu'.")
     return policy if device == policy.device else copy.deepcopy(policy).to(device)
@@ -161,10 +167,14 @@ def _choose_runtime(
 ) -> Callable[[list[np.ndarray]], np.ndarray]:
     if runtime not in ("auto", "eager"):
         raise CfgPolicyError(f"runtime must be 'auto' or 'eager', not {runtime!r}.")
+    graphs: dict[str, Any] = {"cpu": OnnxGraph, "cuda": CudaGraph}
     # Classifier guidance needs autograd, which neither graph has.
-    if runtime == "auto" and not planner.steering:
-        if policy.device.type == "cpu":
-            return OnnxGraph(policy, planner, batch)
-        if policy.device.type == "cuda":
-            return CudaGraph(policy, planner, batch)
+    if runtime == "auto" and policy.device.type in graphs and not planner.steering:
+        try:
+            return graphs[policy.device.type](policy, planner, batch)
+        except Exception as error:  # the exporter, ONNX Runtime and CUDA each have exceptions of their own
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            log.warning(
+                f"This network does not compile to one graph, so it runs eagerly, and slower: {cause}"
+            )
     return partial(policy.run, planner)

@@ -11,7 +11,6 @@ import numpy as np
 import onnxruntime
 import torch
 
-from cfg_policy.errors import CfgPolicyError
 from cfg_policy.files import atomic, cache_folder
 from cfg_policy.log import log
 from cfg_policy.networks.parts import has_own_parts
@@ -39,28 +38,22 @@ class OnnxGraph:
 
 def export(policy: Policy, planner: Planner) -> bytes:
     """The planner as an ONNX model that takes any batch size."""
-    log.info("Compiling the plan for this CPU. The result is cached.")
+    log.info("Compiling the plan into one graph.")
     values = tuple(policy.blank(item, batch=3) for item in planner.inputs)
     arguments = (torch.from_numpy(planner.weights), torch.zeros(3, *planner.noise_shape), *values)
     shapes = torch.export.ShapesCollection()
     for argument in arguments[1:]:
         shapes[argument] = {0: torch.export.Dim.DYNAMIC}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    try:
-        with policy.evaluating(), warnings.catch_warnings(action="ignore"):
-            # ONNX Runtime optimises the graph as it loads, in a fraction of the exporter's time.
-            program = torch.onnx.export(
-                planner,
-                arguments,
-                dynamic_shapes=shapes.dynamic_shapes(planner, arguments),
-                optimize=False,
-                verbose=False,
-            )
-    except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip().splitlines()[0]
-        raise CfgPolicyError(
-            f"This network does not export to ONNX ({cause}). Run it with runtime='eager'."
-        ) from error
+    with policy.evaluating(), warnings.catch_warnings(action="ignore"):
+        # ONNX Runtime optimises the graph as it loads, in a fraction of the exporter's time.
+        program = torch.onnx.export(
+            planner,
+            arguments,
+            dynamic_shapes=shapes.dynamic_shapes(planner, arguments),
+            optimize=False,
+            verbose=False,
+        )
     assert program is not None
     return program.model_proto.SerializeToString()
 

@@ -12,11 +12,11 @@ from cfg_policy.settings import Kind, PolicySettings
 from cfg_policy.spec import Input, Selector, Spec, check_names
 
 SMALLEST_PICTURE = 16
-MOST_CLASSES = 256
+MOST_MODES = 16  # an integer with more values, which also changes within episodes, is a reading
 # What a recorder notes beside the sensors. A policy that leaned on these could not act on a robot.
 BOOKKEEPING = re.compile(
-    r"(.*/)?(rewards?|dones?|success|is_\w+|terminated|truncated|terminals?|time|time_?stamps?|step|index"
-    r"|\w+_(index|idx)|actions?|next[_./].*)"
+    r"(.*/)?(actions?|rewards?|dones?|(is_)?(success|terminal|first|last)|terminated|truncated|terminals"
+    r"|time|time_?stamps?|step|((frame|episode|step)_)?index|next_(state|obs|observations?)|next[./].*)"
 )
 
 
@@ -52,9 +52,12 @@ def _describe_input(name: str, sources: dict[str, str], demos: Demos, settings: 
         raise CfgPolicyError(f"'{selector}' chooses columns, but a step of that key has shape {raw}.")
     columns = selector.columns(raw[0]) if selector.pieces else range(math.prod(raw))
     kind = settings.kinds.get(name) or _infer_kind(example)
-    classes = _classes(demos, selector) if kind == "label" else ()
-    if len(classes) > MOST_CLASSES and name not in settings.kinds:
-        kind, classes = "vector", ()  # a count, not a choice
+    classes: tuple[int, ...] = ()
+    if kind == "label":
+        by_episode = _classes(demos, selector)
+        classes = tuple(sorted(set().union(*by_episode)))
+        if name not in settings.kinds and len(classes) > MOST_MODES and max(map(len, by_episode)) > 1:
+            kind, classes = "vector", ()
 
     shape: tuple[int, ...] = ()
     if kind == "vector":
@@ -89,13 +92,19 @@ def _infer_kind(example: np.ndarray) -> Kind:
     return "vector"
 
 
-def _classes(demos: Demos, selector: Selector) -> tuple[int, ...]:
-    values = np.concatenate([read_key(episode, selector.key, n) for n, episode in enumerate(demos)])
-    if selector.pieces:
-        values = values[:, selector.columns(values.shape[1])]
-    if values.dtype.kind not in "biuf" or values[0].size != 1 or (values % 1 != 0).any():
-        raise CfgPolicyError(f"As a label, '{selector}' must hold one whole number per step.")
-    return tuple(int(value) for value in np.unique(values))
+def _classes(demos: Demos, selector: Selector) -> list[set[int]]:
+    """The values in each episode."""
+    found = []
+    for number, episode in enumerate(demos):
+        values = read_key(episode, selector.key, number)
+        if selector.pieces:
+            values = values[:, selector.columns(values.shape[1])]
+        if values.dtype.kind not in "biuf" or values.size != len(values) or (values % 1 != 0).any():
+            raise CfgPolicyError(
+                f"The label '{selector}' must be one whole number a step; see episode {number}."
+            )
+        found.append(set(map(int, np.unique(values))))
+    return found
 
 
 def _network_picture(name: str, kind: Kind, raw: tuple[int, ...], size: int) -> tuple[int, ...]:

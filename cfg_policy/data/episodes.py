@@ -75,6 +75,8 @@ def read_key(episode: Episode, key: str, number: int) -> np.ndarray:
 
 def read_actions(episode: Episode, number: int) -> np.ndarray:
     """-> (steps, action)."""
+    if not isinstance(episode, Episode):
+        raise CfgPolicyError(f"Episode {number} is a {type(episode).__name__}, not a cfg_policy.Episode.")
     actions = _array(episode.actions, ACTION, number)
     if actions.ndim not in (1, 2) or not actions.size or actions.dtype.kind not in "biuf":
         raise CfgPolicyError(

@@ -38,6 +38,7 @@ def write_demos(
     if isinstance(episodes, Demos):
         column_names = column_names or episodes.column_names
         control_period = control_period or episodes.control_period
+    control_period = control_period and float(control_period)
     names = {key: list(columns) for key, columns in (column_names or {}).items()}
 
     with atomic(path) as draft:

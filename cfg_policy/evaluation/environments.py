@@ -50,12 +50,15 @@ def _make(make: Callable[..., Any], kwargs: Mapping[str, Any], name: str) -> Any
     return env
 
 
+def has_members(env: Any) -> bool:
+    """Whether a vector environment is made of plain ones."""
+    return isinstance(getattr(env, "unwrapped", env), gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
+
+
 def own_step_limit(env: Any) -> int | None:
     if isinstance(env, gym.Env) and env.has_wrapper_attr("_max_episode_steps"):
         return env.get_wrapper_attr("_max_episode_steps")
-    bare = getattr(env, "unwrapped", env)
-    has_members = isinstance(bare, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
-    spec = bare.get_attr("spec")[0] if has_members else getattr(env, "spec", None)
+    spec = env.unwrapped.get_attr("spec")[0] if has_members(env) else getattr(env, "spec", None)
     return getattr(spec, "max_episode_steps", None)
 
 

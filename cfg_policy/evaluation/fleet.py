@@ -14,7 +14,8 @@ import torch
 from gymnasium.vector import AutoresetMode
 
 from cfg_policy.errors import CfgPolicyError
-from cfg_policy.evaluation.environments import EnvLike, env_factory, own_step_limit, success_in
+from cfg_policy.evaluation.environments import EnvLike, env_factory, has_members, own_step_limit, success_in
+from cfg_policy.log import log
 from cfg_policy.policy.observations import as_array
 from cfg_policy.spec import flatten
 
@@ -29,6 +30,7 @@ class Outcome(NamedTuple):
 
 class Fleet(ABC):
     observation: dict[str, Any]  # flat keys, each (size, ...)
+    seeds_members = True  # whether each member takes a seed of its own
 
     def __init__(self, env: Any, size: int, action_space: Any) -> None:
         if not isinstance(action_space, gym.spaces.Box):
@@ -36,6 +38,15 @@ class Fleet(ABC):
         self.size, self.action_space, self.step_limit = size, action_space, own_step_limit(env)
         self.renders = getattr(env, "render_mode", None) == "rgb_array"
         self.frame_rate = getattr(env, "metadata", {}).get("render_fps", 10)
+
+    def probe_renderer(self) -> None:
+        """After a reset. A renderer that lacks a library or a screen must not cost the results."""
+        try:
+            if self.renders:
+                self.render(0)
+        except Exception as error:  # whatever the environment's graphics library raises
+            log.warning(f"The environment cannot render, so there will be no videos: {error}")
+            self.renders = False
 
     @abstractmethod
     def reset(self, seeds: list[int]) -> None:
@@ -86,27 +97,32 @@ class Vectorised(Fleet):
 
     def __init__(self, env: Any) -> None:
         super().__init__(env, env.num_envs, env.single_action_space)
-        self.env = env
+        self.env, self.seeds_members = env, has_members(env)
+        if not self.seeds_members:
+            log.warning(
+                "This vector environment has one seed for all members: starts depend on their number."
+            )
         mode = getattr(env, "metadata", {}).get("autoreset_mode")
         self.resets_itself = (
             getattr(getattr(env, "unwrapped", env), "autoreset_mode", mode) != AutoresetMode.DISABLED
         )
 
     def reset(self, seeds: list[int]) -> None:
-        # Every vector environment takes one seed, and gives member i that plus i. Only some take a list.
-        consecutive = seeds == list(range(seeds[0], seeds[0] + len(seeds)))
         padded = seeds + seeds[-1:] * (self.size - len(seeds))
-        self.observation = flatten(self.env.reset(seed=seeds[0] if consecutive else padded)[0])
+        observation = flatten(self.env.reset(seed=padded if self.seeds_members else seeds[0])[0])
+        self.device = next((v.device for v in observation.values() if isinstance(v, torch.Tensor)), None)
+        self.observation = {key: as_array(value, key).copy() for key, value in observation.items()}
 
     def step(self, actions: np.ndarray, members: list[int]) -> list[Outcome]:
-        tensor = next((value for value in self.observation.values() if isinstance(value, torch.Tensor)), None)
-        given = actions if tensor is None else torch.from_numpy(actions).to(tensor.device)
+        given = actions if self.device is None else torch.from_numpy(actions).to(self.device)
         observation, rewards, terminated, truncated, info = self.env.step(given)
         rewards = as_array(rewards, "reward")
         done = np.logical_or(as_array(terminated, "terminated"), as_array(truncated, "truncated"))
         if done.any() and not self.resets_itself:
             observation, _ = self.env.reset(options={"reset_mask": done})
-        self.observation = flatten(observation)
+        going = [member for member in members if not done[member]]
+        for key, value in flatten(observation).items():
+            self.observation[key][going] = as_array(value, key)[going]
         # After a reset in the same step, the top level describes the next episode.
         final = info.get("final_info")
         return [

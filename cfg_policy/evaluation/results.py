@@ -23,7 +23,7 @@ def wilson_interval(successes: int, trials: int) -> tuple[float, float]:
 
 def guidance_label(guidance: Guidance) -> str:
     if isinstance(guidance, dict):
-        return ", ".join(f"{name} {scale:g}" for name, scale in guidance.items())
+        return ", ".join(f"{name} {scale:g}" for name, scale in guidance.items()) or "1"
     return f"{guidance:g}"
 
 

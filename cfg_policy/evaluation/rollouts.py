@@ -19,7 +19,7 @@ from cfg_policy.log import log
 from cfg_policy.policy.observations import as_array
 from cfg_policy.policy.policy import Policy
 from cfg_policy.settings import EvaluationSettings, Guidance, check_range
-from cfg_policy.spec import Selector
+from cfg_policy.spec import Selector, check_names
 
 
 def evaluate(
@@ -44,12 +44,15 @@ def evaluate(
     check_range(1, episodes=episodes, parallel=parallel, max_steps=max_steps)
     check_range(0, seed=seed, videos=videos)
     policy = policy if isinstance(policy, Policy) else Policy.load(policy)
+    check_names("env_map", policy.env_map, policy.spec.names)
     seeds = range(seed, seed + episodes)
     with open_fleet(env, env_kwargs or {}, min(parallel, episodes), filmed=video_folder is not None) as fleet:
         films = {}
         if video_folder is not None:
+            fleet.reset([seed])
+            fleet.probe_renderer()
             if not fleet.renders:
-                raise CfgPolicyError("Videos need an environment whose render_mode is 'rgb_array'.")
+                raise CfgPolicyError("Videos need an environment that renders, with render_mode 'rgb_array'.")
             films = video_paths(Path(video_folder).expanduser(), seeds[:videos])
         return roll_out(policy, fleet, seeds, max_steps, films=films, guidance=guidance, **control)
 

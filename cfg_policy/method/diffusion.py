@@ -1,8 +1,7 @@
 """Denoising diffusion on a cosine schedule, sampled with DDIM or DDPM."""
 
 import math
-from itertools import accumulate, pairwise
-from operator import mul
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -10,21 +9,17 @@ from torch import Tensor
 from cfg_policy.method.process import Field, Process
 
 LEVELS = 1000
+NOISIEST = 950  # sampling starts here or above: at the very top there is no signal to divide by
 
 
-def _signal_powers() -> list[float]:
-    """signal² at t = 0, 1 / LEVELS, ..., 1: Nichol and Dhariwal's alpha-bar, read from the noisy end."""
-    curve = [math.cos((k / LEVELS + 0.008) / 1.008 * math.pi / 2) ** 2 for k in range(LEVELS + 1)]
-    kept = [max(after / before, 0.001) for before, after in pairwise(curve)]
-    return list(accumulate(kept, mul, initial=1.0))[::-1]
-
-
-POWERS = _signal_powers()
-_POWER_TABLE = torch.tensor(POWERS)
+# signal(t) is the cosine of an angle that falls from 90 degrees to this one (Nichol and Dhariwal).
+LAST_ANGLE = 0.008 / 1.008 * math.pi / 2
+SWEEP = math.pi / 2 - LAST_ANGLE
 
 
 def _power(t: float) -> float:
-    return POWERS[round(t * LEVELS)]
+    """signal(t)², kept above zero."""
+    return max((math.cos(LAST_ANGLE + (1 - t) * SWEEP) / math.cos(LAST_ANGLE)) ** 2, 1e-9)
 
 
 class Diffusion(Process):
@@ -34,16 +29,27 @@ class Diffusion(Process):
         self.stochastic = stochastic
 
     def levels(self, t: Tensor) -> tuple[Tensor, Tensor]:
-        # Rounding down keeps a drawn t off the noiseless end, where there is nothing to predict.
-        power = _POWER_TABLE.to(t.device)[(t * LEVELS + 1e-3).long().clamp(max=LEVELS - 1)]
-        return power.sqrt(), (1 - power).sqrt()
+        signal = (torch.cos(LAST_ANGLE + (1 - t) * SWEEP) / math.cos(LAST_ANGLE)).clamp(0, 1)
+        return signal, (1 - signal**2).sqrt()
+
+    def predict(self, output: Tensor, x: Tensor, t: Tensor) -> Tensor:
+        # In heavy noise the answer is nearly x, and sampling divides its error by the signal.
+        # So x passes straight through, and the backbone gives only the remainder.
+        signal, spread = self.levels(t[..., None])
+        return spread * x + signal * output
+
+    def loss(self, prediction: Tensor, data: Tensor, noise: Tensor, t: Tensor) -> Tensor:
+        # Unweighted, heavy noise would hardly count, though that is where the condition is learned.
+        signal, _ = self.levels(t[..., None])
+        return super().loss(prediction, data, noise, t) / signal.square().clamp(min=1e-3)
 
     def target(self, data: Tensor, noise: Tensor) -> Tensor:
         return noise
 
     def times(self, steps: int) -> list[float]:
-        # Spaced from the data end: at t = 0 there is no signal to divide by.
-        return [1 - (step * LEVELS // steps + 1) / LEVELS for step in reversed(range(steps))]
+        levels = [step * LEVELS // steps for step in reversed(range(steps))]
+        offset = max(0, NOISIEST - levels[0])
+        return [1 - (level + offset + 1) / LEVELS for level in levels]
 
     def draws(self, steps: int) -> int:
         return steps if self.stochastic else 1

@@ -36,6 +36,14 @@ class Process(ABC):
         """How many noise tensors one sample consumes."""
         return 1
 
+    def predict(self, output: Tensor, x: Tensor, t: Tensor) -> Tensor:
+        """The prediction, from the backbone's output at x (batch, horizon, action), t (batch, horizon)."""
+        return output
+
+    def loss(self, prediction: Tensor, data: Tensor, noise: Tensor, t: Tensor) -> Tensor:
+        """The squared error, (batch, horizon, action)."""
+        return (prediction - self.target(data, noise)).square()
+
     def corrupt(self, data: Tensor, noise: Tensor, t: Tensor) -> Tensor:
         """data, noise (batch, horizon, action), t (batch, horizon) -> x (batch, horizon, action)."""
         signal, spread = self.levels(t[..., None])

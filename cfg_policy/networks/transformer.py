@@ -3,7 +3,6 @@
 import torch
 from einops import rearrange
 from torch import Tensor, nn
-from torch.nn import functional
 
 from cfg_policy.networks.layers import TIME_FEATURES, Head, Residual, time_features
 
@@ -23,7 +22,8 @@ class Attention(nn.Module):
             rearrange(part, "batch n (heads size) -> batch heads n size", size=HEAD_SIZE)
             for part in (self.query(readers), *memory.chunk(2, dim=-1))
         )
-        read = functional.scaled_dot_product_attention(query, key, value)
+        # For so few tokens, plain products train faster on a CPU than the fused kernel does.
+        read = (query @ key.mT / HEAD_SIZE**0.5).softmax(-1) @ value
         return self.output(rearrange(read, "batch heads n size -> batch n (heads size)"))
 
 

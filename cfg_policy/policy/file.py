@@ -10,13 +10,12 @@ import safetensors.torch
 from torch import Tensor
 
 from cfg_policy.errors import CfgPolicyError
-from cfg_policy.files import PathLike, atomic
+from cfg_policy.files import POLICY_FILE, PathLike, atomic
 from cfg_policy.networks.pretrained import Blueprint
 from cfg_policy.settings import ControlSettings, PolicySettings
 from cfg_policy.spec import Spec
 
 FORMAT, VERSION = "cfg-policy", "1"
-FILE_NAME = "policy.safetensors"
 
 
 @dataclass
@@ -32,7 +31,7 @@ class Header:
 def policy_path(path: PathLike) -> Path:
     """A run's folder stands for the policy file in it."""
     path = Path(path).expanduser()
-    return path / FILE_NAME if path.is_dir() else path
+    return path / POLICY_FILE if path.is_dir() else path
 
 
 def write(path: PathLike, header: Header, tensors: dict[str, Tensor]) -> None:
@@ -44,7 +43,7 @@ def write(path: PathLike, header: Header, tensors: dict[str, Tensor]) -> None:
 
 def read(path: Path) -> tuple[Header, dict[str, Tensor]]:
     if not path.is_file():
-        raise CfgPolicyError(f"There is no policy file at {path}. Give a run's folder or its {FILE_NAME}.")
+        raise CfgPolicyError(f"There is no policy file at {path}. Give a run's folder or its {POLICY_FILE}.")
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}

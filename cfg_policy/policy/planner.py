@@ -115,21 +115,19 @@ class Planner(nn.Module):
         def times(t: float) -> Tensor:
             return noise.new_full((1, horizon), t)
 
-        def all_passes(x: Tensor, t: float) -> Tensor:
-            return self.network.backbone(x, times(t), context)
+        def predict(x: Tensor, t: float, context: Tensor = context) -> Tensor:
+            return self.process.predict(self.network.backbone(x, times(t), context), x, times(t))
 
         def log_likelihood(x: Tensor, t: float) -> Tensor:
             assert self.network.classifier is not None
             signal, _ = self.process.levels(times(t))
             return self.network.classifier(x, times(t), signal, tokens[0]).gather(1, given[self.label])[:, 0]
 
-        mixed = guided(all_passes, weights)
+        mixed = guided(predict, weights)
         if self.steering:
             mixed = classifier_guided(mixed, log_likelihood, self.steering, self.process)
 
         def field(x: Tensor, t: float) -> Tensor:
-            return (
-                mixed(x, t) if t in self.guided_times else self.network.backbone(x, times(t), context[:batch])
-            )
+            return mixed(x, t) if t in self.guided_times else predict(x, t, context[:batch])
 
         return self.actions.restore(self.process.sample(field, noise, self.steps, *self.actions.bounds()))

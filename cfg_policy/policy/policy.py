@@ -1,5 +1,6 @@
 """The policy: a network with its scaling, its spec and its controller defaults."""
 
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, replace
@@ -24,6 +25,7 @@ from cfg_policy.spec import Input, Selector, Spec, flatten
 
 def noise_generator(seed: int | None) -> np.random.Generator:
     """Planning noise. The key keeps it apart from an environment that got the same seed."""
+    seed = None if seed is None else operator.index(seed)
     check_range(0, seed=seed)
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(0xAC7,)))
 
@@ -40,7 +42,11 @@ class Policy(nn.Module):
         self.pretrained = pretrained or Pretrained()
         reads_text = any(item.kind == "text" for item in spec.inputs)
         self.text_encoder = TextEncoder(settings.text_encoder, self.pretrained) if reads_text else None
-        self.readers = {item.name: Reader(item, self.text_encoder) for item in spec.inputs}
+        keys = [item.selector.key for item in spec.inputs if not item.is_goal]
+        self.readers = {
+            item.name: Reader(item, self.text_encoder, keys.count(item.selector.key) > 1)
+            for item in spec.inputs
+        }
         self.actions = Scaler(spec.action_size)
         self.standardisers = nn.ModuleList(Standardiser(item, settings) for item in spec.inputs).eval()
         examples = [
@@ -76,6 +82,8 @@ class Policy(nn.Module):
             given.setdefault("guidance", 1.0)
         if isinstance(given.get("absent"), str):
             given["absent"] = [given["absent"]]
+        if isinstance(stored := self.control.guidance, dict) and "absent" in given:
+            given.setdefault("guidance", {key: stored[key] for key in stored if key not in given["absent"]})
         return replace(self.control, **given)
 
     @contextmanager

@@ -38,7 +38,8 @@ def picture_shape(shape: tuple[int, ...]) -> tuple[int, ...] | None:
 class Reader:
     """Checks one input and converts it. The result never shares memory with the caller's array."""
 
-    def __init__(self, item: Input, text_encoder: TextEncoder | None) -> None:
+    def __init__(self, item: Input, text_encoder: TextEncoder | None, shares_key: bool) -> None:
+        self.shares_key = shares_key  # with another input, so that the key must come whole
         self.item, self.text_encoder = item, text_encoder
         self.columns = item.selector.columns(item.source_shape[0]) if item.selector.pieces else None
 
@@ -50,8 +51,13 @@ class Reader:
             raise CfgPolicyError(f"'{item.name}' must hold {needs}, not values of type {values.dtype}.")
         if place.pieces and values.ndim == 2:
             values = values[:, place.columns(values.shape[1])]
-        elif self.columns and place.key != item.name and values.shape[1:] == item.source_shape:
-            values = values[:, self.columns]
+        elif self.columns and place.key != item.name:
+            if values.shape[1:] == item.source_shape:
+                values = values[:, self.columns]
+            elif self.shares_key and place.key in (item.selector.key, ""):
+                raise CfgPolicyError(
+                    f"A step of '{item.selector.key}' has shape {values.shape[1:]}, not {item.source_shape}."
+                )
         return getattr(self, f"_{item.kind}")(values)
 
     def _wrong_shape(self, values: np.ndarray) -> CfgPolicyError:
@@ -79,7 +85,8 @@ class Reader:
         labels, classes = self._single(values), self.item.classes
         if unknown := set(labels) - set(classes):
             raise CfgPolicyError(
-                f"The label '{self.item.name}' is {min(unknown)}, but training saw only {list(classes)}."
+                f"The label '{self.item.name}' is {min(unknown)}, but training saw only {list(classes)}. "
+                "If it is a quantity, train with its kind set to vector in policy.kinds."
             )
         return np.searchsorted(classes, labels).astype(np.int64)
 
@@ -110,14 +117,15 @@ class Reader:
         pictures = self._pictures(values)
         if pictures.dtype != np.uint8:
             check_finite(pictures, self.item.name)
-            darkest, brightest = pictures.min(), pictures.max()
+            peaks = pictures.max(axis=(1, 2, 3), keepdims=True)
+            darkest, brightest = pictures.min(), peaks.max()
             if darkest < -0.001 or brightest > 255.001:
                 raise CfgPolicyError(
                     f"The pixels of '{self.item.name}' run from {darkest:g} to {brightest:g}. "
                     "Give them raw: from 0 to 255, or as floats from 0 to 1."
                 )
             if pictures.dtype.kind == "f":
-                pictures = np.rint(pictures * 255 if brightest <= 1.001 else pictures)
+                pictures = np.rint(pictures * np.where(peaks <= 1.001, 255, 1).astype(np.float32))
         return self._resized(pictures.astype(np.uint8, order="C"), "bilinear")
 
     def _depth(self, values: np.ndarray) -> np.ndarray:

@@ -91,7 +91,9 @@ def _start_wandb(folder: Path, settings: WandbSettings, config: dict[str, Any]) 
     if mode != "online":
         return start(mode)
     try:
-        if wandb.login(prompt=False, verify=False):
+        # While another run is open, login only says False.
+        logged_in = not wandb.run.offline if wandb.run else wandb.login(prompt=False, verify=False)
+        if logged_in:
             run = start("online")
             log.info(f"W&B: {run.url}")
             return run

@@ -1,6 +1,7 @@
 """The end of a run: choose the guidance on some seeds, then report on others."""
 
 from dataclasses import replace
+from typing import Any
 
 from cfg_policy.control.controller import action_bounds, queue_length
 from cfg_policy.errors import CfgPolicyError
@@ -38,15 +39,39 @@ def rehearse(policy: Policy, settings: RunSettings, fleet: Fleet | None) -> None
         return
     for guidance in candidates(settings):
         Planner(policy, policy.control_with(guidance=guidance))
-    action_bounds(policy, fleet.action_space)
+    _check_action_units(policy, fleet)
     check_names("env_map", policy.env_map, policy.spec.names)
     try:
+        for source in policy.env_map.values():
+            if Selector.parse(source).key not in fleet.observation:
+                raise CfgPolicyError(
+                    f"env_map has '{source}', but the observation has {list(fleet.observation)}."
+                )
         for name, place in locate(planner.inputs, fleet.observation, policy.env_map).items():
             policy.readers[name](as_array(fleet.observation[place.key], name), place)
     except CfgPolicyError as error:
         raise CfgPolicyError(f"The environment does not fit the policy. {error}") from error
     if settings.evaluation.trace:
         traced(fleet, Selector.parse(settings.evaluation.trace))
+    if settings.evaluation.videos or settings.evaluation.extent:
+        fleet.probe_renderer()
+
+
+def _check_action_units(policy: Policy, fleet: Fleet) -> None:
+    low, high = action_bounds(policy, fleet.action_space)
+    least, most = policy.actions.low.numpy(), policy.actions.high.numpy()
+    ranges = (
+        f"The demonstrated actions run from {least} to {most}, and the environment's from {low} to {high}."
+    )
+    if (least > high).any() or (most < low).any():
+        raise CfgPolicyError(f"{ranges} Are they in the same units?")
+    if (most.clip(low, high) - least.clip(low, high) < 0.5 * (most - least)).any():
+        log.warning(f"{ranges} Most of that range will be cut off.")
+
+
+def _roll_out(policy: Policy, fleet: Fleet, seeds: range, settings: RunSettings, **options: Any) -> Result:
+    device = None if settings.trainer.accelerator == "auto" else settings.trainer.accelerator
+    return roll_out(policy, fleet, seeds, settings.evaluation.max_steps, device=device, **options)
 
 
 def choose_guidance(
@@ -56,7 +81,7 @@ def choose_guidance(
     seeds = range(SELECTION_SEED, SELECTION_SEED + settings.evaluation.selection_episodes)
     sweep = []
     for guidance in candidates(settings):
-        sweep.append(roll_out(policy, fleet, seeds, settings.evaluation.max_steps, guidance=guidance))
+        sweep.append(_roll_out(policy, fleet, seeds, settings, guidance=guidance))
         log.info(f"Selection, {sweep[-1]}")
     if sweep:
         policy.control = replace(policy.control, guidance=best(sweep).guidance)
@@ -72,21 +97,21 @@ def report(
     options = settings.evaluation
     seeds = range(options.episodes)
     films = video_paths(folder.videos, seeds[: options.videos]) if fleet.renders else {}
-    result = roll_out(policy, fleet, seeds, options.max_steps, films=films)
+    result = _roll_out(policy, fleet, seeds, settings, films=films)
     log.info(f"Unseen seeds, {result}")
     write_results(folder.results, [result])
     tracker.log_result(settings.steps, result)
 
-    if options.trace:
+    if options.trace and fleet.seeds_members:
         trace, scene = Selector.parse(options.trace), SELECTION_SEED
         fleet.reset([scene])
         backdrop = fleet.render(0) if options.extent and fleet.renders else None
         bundles = [
-            roll_out(
+            _roll_out(
                 policy,
                 fleet,
                 range(PATHS_DRAWN),
-                options.max_steps,
+                settings,
                 scene=scene,
                 trace=trace,
                 guidance=guidance,

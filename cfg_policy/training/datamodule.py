@@ -4,6 +4,7 @@ import math
 import os
 import zlib
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import lightning
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from cfg_policy.data.describe import describe
-from cfg_policy.data.episodes import Demos, Episode
+from cfg_policy.data.episodes import Demos, Episode, read_actions
 from cfg_policy.data.windows import Windows
 from cfg_policy.data.zarr_reader import open_demos
 from cfg_policy.errors import CfgPolicyError
@@ -29,8 +30,13 @@ class Batch(NamedTuple):
 
 
 def as_demos(episodes: Iterable[Episode]) -> Demos:
+    """Checked, and with flat keys as a store has them."""
     if not isinstance(episodes, Demos):
-        episodes = Demos([Episode(flatten(e.observations), e.actions, e.rewards, e.labels) for e in episodes])
+        flat = []
+        for number, episode in enumerate(episodes):
+            actions = read_actions(episode, number)
+            flat.append(replace(episode, observations=flatten(episode.observations), actions=actions))
+        episodes = Demos(flat)
     if not episodes:
         raise CfgPolicyError("There are no episodes to train on.")
     return episodes
@@ -45,14 +51,14 @@ class DemoDataModule(lightning.LightningDataModule):
     def __init__(
         self,
         demos: PathLike | Iterable[Episode],
-        settings: PolicySettings | None = None,
+        settings: PolicySettings | dict[str, Any] | None = None,
         batch_size: int | None = None,
         seed: int = 0,
     ) -> None:
         super().__init__()
         check_range(1, batch_size=batch_size)
         episodes = open_demos(demos) if isinstance(demos, str | os.PathLike) else as_demos(demos)
-        settings = settings or PolicySettings()
+        settings = settings if isinstance(settings, PolicySettings) else PolicySettings(**settings or {})
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             self.policy = Policy(describe(episodes, settings), settings)

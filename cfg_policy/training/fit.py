@@ -22,7 +22,7 @@ from cfg_policy.training.optimizer import has_bf16
 
 
 class Progress(lightning.Callback):
-    """Shows and logs the mean losses since the last report, and stops if they are not finite."""
+    """Shows and logs the mean losses since the last report."""
 
     def __init__(self, tracker: Tracker, every: int) -> None:
         self.tracker, self.every = tracker, every

@@ -6,8 +6,7 @@ from pathlib import Path
 import yaml
 
 from cfg_policy.errors import CfgPolicyError
-from cfg_policy.files import atomic
-from cfg_policy.policy.file import FILE_NAME
+from cfg_policy.files import POLICY_FILE, PathLike, atomic
 from cfg_policy.settings import RunSettings
 from cfg_policy.spec import flatten
 from cfg_policy.training.recipes import as_plain, load_settings
@@ -20,7 +19,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.yaml"
-        self.policy = path / FILE_NAME
+        self.policy = path / POLICY_FILE
         self.checkpoint = path / "checkpoints" / "last.ckpt"
         self.demos = path / "demos.zarr"
         self.metrics = path / "metrics.jsonl"
@@ -56,10 +55,11 @@ class RunFolder:
                 f"{self.path} already holds a run. {remedy} --overwrite to replace it, or another --out."
             )
 
-    def clear(self) -> None:
-        """Remove what an earlier run made. Demonstrations, W&B's files and the user's own stay."""
+    def clear(self, keep_progress: bool) -> None:
+        """Remove what no longer holds. Demonstrations, W&B's files and the user's own always stay."""
         for path in self._outputs():
-            path.unlink(missing_ok=True)
+            if not (keep_progress and path in (self.checkpoint, self.metrics, self.policy)):
+                path.unlink(missing_ok=True)
 
     def write_config(self, settings: RunSettings) -> None:
         with atomic(self.config) as draft:
@@ -68,6 +68,12 @@ class RunFolder:
     def _outputs(self) -> list[Path]:
         pictures = [self.sweep_picture, self.paths_picture, *self.videos.glob("seed-*.mp4")]
         return [self.policy, self.checkpoint, self.metrics, self.results, self.sweep, *pictures]
+
+
+def recipe_for(recipe: PathLike | None, out: PathLike | None, resume: bool) -> PathLike | None:
+    """A run that is resumed with no recipe follows its own settings."""
+    folder = RunFolder(Path(out or "").expanduser())
+    return folder.config if recipe is None and resume and out and folder.holds_run else recipe
 
 
 def _check_same_training(before: RunSettings, after: RunSettings) -> None:

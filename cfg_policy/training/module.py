@@ -45,9 +45,8 @@ class PolicyModule(lightning.LightningModule):
         noise = torch.randn_like(data)
         t = torch.rand_like(data[:, :1, 0]).expand(-1, policy.spec.horizon)
         x = self.process.corrupt(data, noise, t)
-        prediction = network.backbone(x, t, context)
-        error = prediction - self.process.target(data, noise)
-        losses = {"loss": (self.nearness * error.square()).mean()}
+        prediction = self.process.predict(network.backbone(x, t, context), x, t)
+        losses = {"loss": (self.nearness * self.process.loss(prediction, data, noise, t)).mean()}
 
         if network.classifier is not None:
             label = policy.spec.names.index(str(policy.settings.classifier))

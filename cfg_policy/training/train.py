@@ -26,7 +26,7 @@ from cfg_policy.tracking.tracker import Tracker
 from cfg_policy.training.assess import choose_guidance, rehearse, report
 from cfg_policy.training.datamodule import DemoDataModule, as_demos
 from cfg_policy.training.fit import fit, hardware, read_checkpoint
-from cfg_policy.training.folder import RunFolder
+from cfg_policy.training.folder import RunFolder, recipe_for
 from cfg_policy.training.module import PolicyModule
 from cfg_policy.training.recipes import as_plain, load_settings
 
@@ -56,6 +56,8 @@ def train(
             settings |= {"demos": None, "download": None, "record.episodes": None}
     if not isinstance(env, str | None):
         settings["env"] = None
+        settings.setdefault("env_kwargs", {})  # the recipe's are for the recipe's environment
+    recipe = recipe_for(recipe, settings.get("out"), resume)
     return run(load_settings(recipe, settings), recipe, resume, overwrite, episodes, env)
 
 
@@ -80,6 +82,10 @@ def run(
     settings = replace(settings, demos=paths, out=None)  # so that config.yaml serves as a recipe anywhere
     saved = read_checkpoint(folder.checkpoint) if resume and folder.checkpoint.exists() else {}
     first_step = saved.get("global_step", 0)
+    if first_step > settings.steps:
+        raise CfgPolicyError(
+            f"Cannot resume to {settings.steps} steps: the run has already made {first_step}."
+        )
 
     with ExitStack() as stack:
         fleet, options = None, settings.evaluation
@@ -93,8 +99,7 @@ def run(
         if first_step:
             data.load_state_dict(saved[type(data).__qualname__])
             log.info(f"Resuming from step {first_step}")
-        else:
-            folder.clear()
+        folder.clear(keep_progress=first_step > 0)
         folder.write_config(settings)
         if settings.records and not first_step:
             write_demos(folder.demos, demos, overwrite=True)
@@ -104,6 +109,7 @@ def run(
         fit(module, data, settings, folder.checkpoint, tracker)
         done = Run(folder.path, settings, module.averaged_policy())
         done.policy.save(folder.policy)  # before any rollout can fail
+        del data.windows  # the rollouts need the memory, and Lightning's cycles would keep it
         if fleet is not None:
             done.sweep = choose_guidance(done.policy, fleet, settings, folder, tracker)
             done.policy.save(folder.policy)
@@ -138,13 +144,19 @@ def _prepare(demos: Demos, settings: RunSettings, fleet: Fleet | None) -> DemoDa
         policy.action_bounds = low.tolist(), high.tolist()
     inputs = ", ".join(f"{item.name} ({item.kind})" for item in policy.spec.inputs)
     log.info(f"{len(demos)} episodes, {len(data.windows)} steps. Inputs: {inputs}")
+    used = {item.selector.key for item in policy.spec.inputs}
+    unused = [key for key in [*demos[0].observations, *demos[0].labels] if key not in used]
+    if unused and settings.policy.inputs is None:
+        log.info(f"Not used: {', '.join(unused)}. To choose otherwise, set policy.inputs.")
     return data
 
 
 def _observable(demos: Demos, fleet: Fleet, env_map: dict[str, str]) -> list[str]:
     """The recorded sensors that the environment has too: by name or, for a bare array, by shape."""
     keys = sensor_keys(demos)
-    named = [key for key in keys if key in fleet.observation or key in env_map]
+    named = [
+        key for key in dict.fromkeys([*keys, *demos[0].labels]) if key in fleet.observation or key in env_map
+    ]
     if named or "" not in fleet.observation:
         return named
     return [key for key in keys if read_key(demos[0], key, 0).shape[1:] == fleet.observation[""].shape[1:]]

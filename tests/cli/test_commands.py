@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from toys import TINY_FLAGS, noisy
+from toys import TINY_FLAGS, noisy, untrained
 
 from cfg_policy import Policy, open_demos, write_demos
 from cfg_policy.training.recipes import bundled_recipes, load_settings
@@ -103,6 +103,15 @@ def test_mistakes_stop_before_training_and_leave_nothing(refusal, store, tmp_pat
 def test_bad_recipes(refusal, tmp_path, text, cause):
     (tmp_path / "recipe.yaml").write_text(text)
     assert cause in refusal("train", tmp_path / "recipe.yaml")
+
+
+def test_eval_ignores_a_config_that_is_not_ours_and_checks_its_map(command, refusal, tmp_path):
+    untrained().save(tmp_path)
+    (tmp_path / "config.yaml").write_text("robot: mine")
+    arguments = ["eval", tmp_path, "--episodes=1", "--runtime=eager"]
+    assert "Name one with --env" in refusal(*arguments)
+    assert "success 100.0%" in command(*arguments, "--env=toys:Walk")
+    assert "env_map names 'sate'" in refusal(*arguments, "--env=toys:Walk", "--env_map={sate: x}")
 
 
 def test_wrong_names(refusal, tmp_path):

@@ -25,7 +25,7 @@ def site(tmp_path, monkeypatch):
 def test_the_recipe_downloads_its_demonstrations(site, command, tmp_path):
     flags = [*TINY_FLAGS, "--policy.horizon=16", "--env=null", "--out", tmp_path / "run"]
     command("train", "pusht", "--download", f"{site}/pusht.zip", *flags)
-    assert Policy.load(tmp_path / "run").spec.names == ["state"]
+    assert Policy.load(tmp_path / "run").spec.names == ["state[:2]", "state[2:]"]
 
 
 def test_a_failed_download_leaves_nothing_and_a_good_one_is_kept(site, tmp_path, capsys):

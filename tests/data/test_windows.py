@@ -50,7 +50,8 @@ def test_kinds_are_inferred_and_bookkeeping_is_left_out():
         "keypoints": np.zeros((300, 9, 2)),
         "planes": np.zeros((300, 3, 16, 20), np.uint8),
         "mode": np.arange(300) % 2 * 5 - 1,
-        "ticks": np.arange(300),
+        "ticks": np.arange(300) % 100,
+        "is_grasping": np.arange(300) > 9,
         "timestamp": np.arange(300.0),
         "next_state": np.zeros((300, 7)),
     }
@@ -61,6 +62,7 @@ def test_kinds_are_inferred_and_bookkeeping_is_left_out():
         "planes": ("image", (16, 20, 3), ()),
         "mode": ("label", (), (-1, 4)),
         "ticks": ("vector", (1,), ()),
+        "is_grasping": ("label", (), (0, 1)),
     }
 
 

@@ -66,6 +66,16 @@ def test_a_vector_environment_of_tensors(policy):
     assert_same_episodes(run(policy, Tensors(SyncVectorEnv([Walk] * 3))), run(policy, Walk))
 
 
+def test_a_last_observation_is_never_acted_on(policy):
+    class Exploding(Walk):
+        def step(self, action):
+            observation, reward, done, *rest = super().step(action)
+            return observation * (np.nan if done else 1), reward, done, *rest
+
+    for env in (Exploding, SyncVectorEnv([Exploding] * 3)):
+        assert_same_episodes(run(policy, env), run(policy, Walk))
+
+
 def test_factories_instances_and_nested_observations(policy):
     expected = run(policy, Walk)
     assert_same_episodes(run(policy, Walk()), expected)
@@ -112,6 +122,7 @@ def test_videos_show_whole_episodes(tmp_path):
     [
         ("Nowhere-v0", {}, "Cannot make the environment Nowhere-v0"),
         ("no_such_package/Task-v0", {}, "Cannot import no_such_package"),
+        ("./my.py:make", {}, "not a module's name"),
         ("CartPole-v1", {}, "must be a Box"),
         ("Pendulum-v1", {}, "2 numbers per action"),
         (ROVER, {"env_kwargs": {"colour": 1}}, "colour"),

@@ -2,7 +2,7 @@ import pytest
 import torch
 from diffusers import DDIMScheduler, DDPMScheduler
 
-from cfg_policy.method.diffusion import LEVELS, Diffusion
+from cfg_policy.method.diffusion import LEVELS, NOISIEST, Diffusion
 
 SCHEDULE = {"num_train_timesteps": LEVELS, "beta_schedule": "squaredcos_cap_v2", "clip_sample_range": 2.0}
 
@@ -14,7 +14,9 @@ def field(x, t):
 @pytest.mark.parametrize("steps", [1, 8, 50])
 @pytest.mark.parametrize("stochastic", [False, True])
 def test_samplers_match_diffusers(stochastic, steps):
-    scheduler = (DDPMScheduler if stochastic else DDIMScheduler)(**SCHEDULE)
+    scheduler = (DDPMScheduler if stochastic else DDIMScheduler)(
+        **SCHEDULE, steps_offset=max(0, NOISIEST - LEVELS + LEVELS // steps)
+    )
     scheduler.set_timesteps(steps)
     generator = torch.Generator().manual_seed(0)
     noise = torch.stack([torch.randn(64, 4, 2, generator=generator) for _ in range(steps)], dim=1)

@@ -58,6 +58,13 @@ def test_diffusion_gives_the_true_distributions(sampler, scale, expected):
 
 
 @pytest.mark.parametrize("sampler", PROCESSES)
+@pytest.mark.parametrize("steps", [1, 2, 8])
+def test_few_steps_still_find_the_mean(sampler, steps):
+    process = PROCESSES[sampler]
+    assert moments(sample(process, free_field(process, 1), steps))[0] == pytest.approx(-1, abs=0.05)
+
+
+@pytest.mark.parametrize("sampler", PROCESSES)
 @pytest.mark.parametrize("scale", [1, 3])
 def test_the_exact_classifier_agrees_with_classifier_free_guidance(sampler, scale):
     process = PROCESSES[sampler]

@@ -1,7 +1,9 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from torch import nn
-from toys import histories, noisy, step_of, trained, untrained
+from toys import noisy, step_of, trained, untrained
 
 from cfg_policy import CfgPolicyError, Controller, Policy, register_backbone, register_encoder
 from cfg_policy.networks import parts
@@ -45,22 +47,22 @@ def test_own_parts_train_act_and_load_only_once_registered(tmp_path):
     register_backbone("shallow", Shallow)
 
     controller = Controller(Policy.load(tmp_path), guidance=2, steps=2)
+    assert not isinstance(controller.runtime, partial)
     controller.reset(seed=0)
     first = step_of(noisy()[0])
     expected = policy.plan({"state": [[first["state"]] * 2]}, guidance=2, steps=2, seed=0)
     np.testing.assert_allclose(controller.act(first), expected[0, 0], atol=1e-4)
 
 
-def test_a_network_that_cannot_be_exported_names_the_way_out():
+def test_a_network_that_cannot_be_exported_runs_eagerly_and_says_so(capsys):
     class Branching(Shallow):
         def forward(self, x, t, tokens):
             return x if tokens.sum().item() > 0 else -x
 
     register_backbone("branching", Branching)
     policy = untrained(backbone="branching")
-    with pytest.raises(CfgPolicyError, match="runtime='eager'"):
-        Controller(policy, steps=1, device="cpu")
-    assert policy.plan(histories(noisy())).shape == (4, 4, 2)
+    assert Controller(policy, steps=1, device="cpu").act([0, 0]).shape == (2,)
+    assert "runs eagerly" in capsys.readouterr().out
 
 
 def test_an_encoder_of_the_wrong_shape_is_named():

@@ -64,6 +64,17 @@ def test_an_absent_sensor_must_be_declared(policy):
         policy.plan(fewer)
 
 
+def test_stored_guidance_gives_way_to_an_absent_sensor(policy):
+    expected = policy.plan(SEEN, {"label": 3}, absent=["force"], seed=0)
+    policy.control.guidance = {"force": 2, "label": 3}
+    np.testing.assert_array_equal(policy.plan(SEEN, absent=["force"], seed=0), expected)
+
+
+def test_a_key_that_two_inputs_share_must_come_whole():
+    with pytest.raises(CfgPolicyError, match=r"'state' has shape \(1,\), not \(3,\)"):
+        untrained(EPISODES, inputs=["state[0]", "state[1]"]).plan({"state": np.zeros((1, 2, 1))})
+
+
 def test_what_was_never_dropped_cannot_be_guided_on_or_absent():
     policy = untrained(EPISODES, input_dropout={"force": 0})
     for control in ({"guidance": {"force": 2}}, {"absent": ["force"]}):
@@ -108,6 +119,7 @@ def test_an_input_may_be_some_columns_of_a_key():
         ({}, {"guidance": {"gaol": 2}}, "guidance names 'gaol'"),
         ({}, {"guidance": float("nan")}, "guidance must be"),
         ({}, {"guidance": {"label": 2}, "absent": ["label"]}, "declared absent"),
+        ({}, {"guidance": [1, 2]}, "guidance must be a number"),
         ({}, {"steps": 0}, "steps must be"),
         ({}, {"sampler": "ddpm"}, "samples with euler"),
         ({}, {"classifier_guidance": 2}, "policy.classifier"),

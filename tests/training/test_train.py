@@ -105,3 +105,32 @@ def test_sets_of_different_rates_are_not_mixed(tmp_path):
     paths = [write_demos(tmp_path / f"{period}", ramps(), control_period=period) for period in (0.1, 0.02)]
     with pytest.raises(CfgPolicyError, match="different control periods"):
         tiny(demos=paths, out=tmp_path / "run")
+
+
+def test_a_bare_resume_goes_on_with_the_stored_settings_and_drops_stale_results(
+    store, tmp_path, command, refusal
+):
+    out = tmp_path / "run"
+    tiny(demos=store, env=Walk, out=out, evaluation={"episodes": 1, "guidance": []})
+    assert (out / "results.json").exists()
+    assert "already made 3" in refusal("train", "--out", out, "--resume", "--steps=2")
+    assert "Resuming from step 3" in command("train", "--out", out, "--resume", "--steps=5")
+    assert Policy.load(out).spec.horizon == 4 and not (out / "results.json").exists()
+
+
+def test_actions_in_other_units_than_the_environments_are_refused(tmp_path):
+    with pytest.raises(CfgPolicyError, match="same units"):
+        tiny(demos=ramps()[1:], env=Walk, out=tmp_path)
+
+
+def test_a_broken_renderer_costs_only_the_videos_and_unused_keys_are_named(tmp_path, capsys):
+    class Screenless(Walk):
+        render_mode = "rgb_array"
+
+        def render(self):
+            raise RuntimeError("no display")
+
+    run = tiny(demos=noisy(state=(2,), extra=(5,)), env=Screenless, out=tmp_path, evaluation=FEW)
+    assert (run.result.episodes, run.result.videos) == (4, [])
+    printed = capsys.readouterr().out
+    assert "no display" in printed and "Not used: extra" in printed
