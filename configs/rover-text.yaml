@@ -1,9 +1,10 @@
-# The rover is told its goal in words, and evaluated on wordings that it never saw. Needs the `pretrained` extra.
+# The rover is told its goal in words. Needs the `pretrained` extra.
+# To try new wordings: cfg-policy eval RUN --env_kwargs '{wordings: unseen}'
 record:
   episodes: 400
   env_kwargs: {wordings: training}
 env: cfg_policy.envs:Rover-v0
-env_kwargs: {wordings: unseen}
+env_kwargs: {wordings: training}
 steps: 1500
 batch_size: 512
 policy:

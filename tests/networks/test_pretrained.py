@@ -15,6 +15,14 @@ from cfg_policy.networks.pretrained import Pretrained, TextEncoder
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
+@pytest.fixture(scope="module", autouse=True)
+def hub():
+    try:
+        transformers.AutoConfig.from_pretrained(MINILM)
+    except OSError:
+        pytest.skip("the Hugging Face hub cannot be reached")
+
+
 def load_offline(policy, folder, monkeypatch):
     def refuse(*_, **__):
         raise AssertionError("loading a policy must need neither the hub nor its cache")
