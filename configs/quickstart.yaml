@@ -1,13 +1,15 @@
 # The rover learns to reach the goal that it is told, from its range scan and odometry. Needs no download.
 record:
-  episodes: 400
+  episodes: 500
 env: cfg_policy.envs:Rover-v0
-steps: 1500
+steps: 2500
 batch_size: 512
 policy:
   inputs: [scan, odometry, goal]
   width: 128
   depth: 3
+control:
+  replan_every: 4
 evaluation:
   episodes: 200
   selection_episodes: 100

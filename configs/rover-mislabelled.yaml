@@ -1,14 +1,17 @@
-# In 30% of these demonstrations the goal label is wrong. Guidance on the goal undoes most of the harm.
+# In 30% of these demonstrations the goal label is wrong. Guidance on the goal undoes much of the harm.
 record:
-  episodes: 800
+  episodes: 1500
   demonstrator_kwargs: {confusion: 0.3}
 env: cfg_policy.envs:Rover-v0
-steps: 1500
+steps: 3000
 batch_size: 512
 policy:
   inputs: [scan, odometry, goal]
+  input_dropout: {goal: 0.2}
   width: 128
   depth: 3
+control:
+  replan_every: 4
 evaluation:
   episodes: 500
   selection_episodes: 100

@@ -1,16 +1,18 @@
 # The rover is told its goal in words. Needs the `pretrained` extra.
 # To try new wordings: cfg-policy eval RUN --env_kwargs '{wordings: unseen}'
 record:
-  episodes: 400
+  episodes: 500
   env_kwargs: {wordings: training}
 env: cfg_policy.envs:Rover-v0
 env_kwargs: {wordings: training}
-steps: 1500
+steps: 2500
 batch_size: 512
 policy:
   inputs: [scan, odometry, instruction]
   width: 128
   depth: 3
+control:
+  replan_every: 4
 evaluation:
   episodes: 500
   selection_episodes: 100
