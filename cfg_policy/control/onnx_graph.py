@@ -24,7 +24,7 @@ class OnnxGraph:
     def __init__(self, policy: Policy, planner: Planner, batch: int) -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
-        # One small plan is over before a second thread has woken; idle threads leave the cores to the robot.
+        # A small plan gains little from more threads, and would stall whenever the robot has their cores.
         small = batch < 8 and not policy.spec.has_camera
         options.intra_op_num_threads = 1 if small else torch.get_num_threads()
         options.add_session_config_entry("session.force_spinning_stop", "1")

@@ -113,7 +113,7 @@ class Planner(nn.Module):
         context = self.network.prepare(tokens.flatten(0, 1))
 
         def times(t: float) -> Tensor:
-            return noise.new_full((1, horizon), t)
+            return torch.full((1, horizon), t, device=noise.device)
 
         def predict(x: Tensor, t: float, context: Tensor = context) -> Tensor:
             return self.process.predict(self.network.backbone(x, times(t), context), x, times(t))
