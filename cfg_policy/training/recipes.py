@@ -68,7 +68,11 @@ def load_settings(recipe: PathLike | None, overrides: Mapping[str, Any]) -> RunS
 
 def to_settings(values: jsonargparse.Namespace) -> RunSettings:
     own = jsonargparse.Namespace({setting.name: values[setting.name] for setting in fields(RunSettings)})
-    return RunSettings(**run_parser().instantiate(own))
+    parser = run_parser()
+    for key, default in parser.get_defaults().items():  # jsonargparse lets null pass for any type
+        if default is not None and own.get(key) is None:
+            raise CfgPolicyError(f"The setting {key} is empty. Give it a value, or leave it out.")
+    return RunSettings(**parser.instantiate(own))
 
 
 def as_plain(settings: RunSettings) -> dict[str, Any]:

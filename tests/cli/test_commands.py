@@ -95,6 +95,8 @@ def test_mistakes_stop_before_training_and_leave_nothing(refusal, store, tmp_pat
     [
         ("stpes: 3", "stpes"),
         ("policy: {widht: 3}", "widht"),
+        ("seed: 1\nsteps:", "steps is empty"),
+        ("evaluation:\n  episodes:", "evaluation.episodes is empty"),
         ("- a", "key: value"),
         ("a: [", "recipe"),
         ("", "no demonstrations"),
