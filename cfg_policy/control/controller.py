@@ -16,6 +16,7 @@ from cfg_policy.log import log
 from cfg_policy.policy.observations import as_array, locate
 from cfg_policy.policy.planner import Planner
 from cfg_policy.policy.policy import Policy, noise_generator
+from cfg_policy.policy.reader import LARGEST
 from cfg_policy.settings import Guidance, Runtime, check_range
 from cfg_policy.spec import flatten
 
@@ -135,13 +136,13 @@ def queue_length(horizon: int, replan_every: int | None, lead: int) -> int:
 
 def action_bounds(policy: Policy, space: Any) -> tuple[np.ndarray, np.ndarray]:
     """The lowest and highest action that the environment takes: two of (action,), always finite."""
-    size, largest = policy.spec.action_size, float(np.finfo(np.float32).max)
-    bounds = policy.action_bounds or ([-largest] * size, [largest] * size)
+    size = policy.spec.action_size
+    bounds = policy.action_bounds or ([-LARGEST] * size, [LARGEST] * size)
     if space is not None:
         if not hasattr(space, "low") or space.low.size != size:
             raise CfgPolicyError(f"The policy gives {size} numbers per action, which do not fit {space}.")
         bounds = (space.low, space.high)
-    low, high = (np.clip(np.ravel(bound).astype(np.float64), -largest, largest) for bound in bounds)
+    low, high = (np.clip(np.ravel(bound).astype(np.float64), -LARGEST, LARGEST) for bound in bounds)
     # Rounding to float32 must not carry a bound outwards.
     low32, high32 = low.astype(np.float32), high.astype(np.float32)
     return np.nextafter(low32, np.where(low32 < low, high32, low32)), np.nextafter(

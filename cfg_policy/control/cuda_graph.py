@@ -12,9 +12,7 @@ class CudaGraph:
 
     def __init__(self, policy: Policy, planner: Planner, batch: int) -> None:
         self.planner = planner  # the graph reads these weights, so they must stay allocated
-        blanks = [policy.blank(item, batch) for item in planner.inputs]
-        blanks = [torch.from_numpy(planner.weights), torch.zeros(batch, *planner.noise_shape), *blanks]
-        self.arguments = [blank.to(policy.device) for blank in blanks]
+        self.arguments = [blank.to(policy.device) for blank in policy.blank_arguments(planner, batch)]
         self.graph = torch.cuda.CUDAGraph()
         with torch.cuda.device(policy.device), policy.evaluating():
             # Libraries allocate their workspaces on first use, which must happen before the capture.

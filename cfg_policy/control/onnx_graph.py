@@ -39,8 +39,7 @@ class OnnxGraph:
 def export(policy: Policy, planner: Planner) -> bytes:
     """The planner as an ONNX model that takes any batch size."""
     log.info("Compiling the plan into one graph.")
-    values = tuple(policy.blank(item, batch=3) for item in planner.inputs)
-    arguments = (torch.from_numpy(planner.weights), torch.zeros(3, *planner.noise_shape), *values)
+    arguments = policy.blank_arguments(planner, batch=3)
     shapes = torch.export.ShapesCollection()
     for argument in arguments[1:]:
         shapes[argument] = {0: torch.export.Dim.DYNAMIC}

@@ -66,6 +66,11 @@ class Policy(nn.Module):
         dtype = {"image": torch.uint8, "label": torch.int64}.get(item.kind, torch.float32)
         return torch.zeros(batch, item.frames, *shape, dtype=dtype)
 
+    def blank_arguments(self, planner: Planner, batch: int) -> tuple[Tensor, ...]:
+        """Arguments of the planner's shapes, to trace or capture it with."""
+        values = (self.blank(item, batch) for item in planner.inputs)
+        return torch.from_numpy(planner.weights), torch.zeros(batch, *planner.noise_shape), *values
+
     def fit_scaling(self, values: Sequence[np.ndarray], actions: np.ndarray) -> None:
         """Per input (steps, *shape), as its reader gives it; actions (steps, action)."""
         self.actions.fit(actions)

@@ -5,6 +5,7 @@ import os
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import lightning
@@ -78,9 +79,13 @@ class DemoDataModule(lightning.LightningDataModule):
         assert self.trainer is not None
         return Batches(self, self.trainer)
 
-    def state_dict(self) -> dict[str, Any]:
+    @cached_property
+    def checksums(self) -> list[int]:
         arrays = [self.windows.last, self.windows.actions, *self.windows.values]
-        return {"checksums": [zlib.crc32(array.numpy().data) for array in arrays]}
+        return [zlib.crc32(array.numpy().data) for array in arrays]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"checksums": self.checksums}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict != self.state_dict():

@@ -1,7 +1,6 @@
 """The LightningModule."""
 
 import copy
-from functools import partial
 from typing import Any
 
 import lightning
@@ -73,11 +72,9 @@ class PolicyModule(lightning.LightningModule):
 
     def configure_optimizers(self) -> Any:
         optimizer = build_optimizer(self.policy.network, self.settings)
-        factor = partial(
-            rate_factor, steps=self.trainer.estimated_stepping_batches, warmup=self.settings.warmup
-        )
+        steps, warmup = self.trainer.estimated_stepping_batches, self.settings.warmup
         # A plain function stays out of the checkpoint, so a resumed run follows its own number of steps.
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: factor(step))
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: rate_factor(step, steps, warmup))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
