@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from cfg_policy.control.controller import Controller as Controller
     from cfg_policy.data.episodes import Episode as Episode
-    from cfg_policy.data.zarr_reader import open_demos as open_demos
+    from cfg_policy.data.opening import open_demos as open_demos
     from cfg_policy.data.zarr_writer import write_demos as write_demos
     from cfg_policy.errors import CfgPolicyError as CfgPolicyError
+    from cfg_policy.evaluation.offline import evaluate_offline as evaluate_offline
     from cfg_policy.evaluation.rollouts import evaluate as evaluate
     from cfg_policy.networks.parts import register_backbone as register_backbone
     from cfg_policy.networks.parts import register_encoder as register_encoder
@@ -32,7 +33,8 @@ _HOMES = {
     "PolicyModule": "training.module",
     "PolicySettings": "settings",
     "evaluate": "evaluation.rollouts",
-    "open_demos": "data.zarr_reader",
+    "evaluate_offline": "evaluation.offline",
+    "open_demos": "data.opening",
     "register_backbone": "networks.parts",
     "register_encoder": "networks.parts",
     "train": "training.train",

@@ -1,5 +1,6 @@
 """Where files go, and how they are written so that an interruption never leaves half of one."""
 
+import json
 import os
 import tempfile
 from collections.abc import Iterator
@@ -28,3 +29,8 @@ def atomic(path: Path) -> Iterator[Path]:
         if path.is_dir() and draft.is_dir():  # a rename cannot replace a folder that has files
             path.rename(Path(scratch, "old"))
         draft.replace(path)
+
+
+def write_json(path: Path, content: object) -> None:
+    with atomic(path) as draft:
+        draft.write_text(json.dumps(content, indent=1) + "\n")

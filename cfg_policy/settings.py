@@ -1,21 +1,26 @@
 """Every setting, with its default and its help text. Recipes and the command line fill these in."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from numbers import Integral, Real
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 from cfg_policy.errors import CfgPolicyError
 
 Objective = Literal["flow", "diffusion"]
 Kind = Literal["vector", "image", "depth", "label", "text"]
+ActionKind = Literal["position", "delta", "velocity"]
+RotationForm = Literal["radians", "degrees", "axis_angle", "quaternion_xyzw", "quaternion_wxyz"]
 Guidance = float | dict[str, float]
 Runtime = Literal["auto", "eager"]
+Settings = TypeVar("Settings")
 
 ROVER = "cfg_policy.envs:Rover-v0"
 # Three ranges of episode seeds, far apart: results are reported on seeds from 0.
 SELECTION_SEED = 1_000_000
 RECORDING_SEED = 2_000_000
+# What policy files and runs of format version 1 were trained with, and do not state.
+VERSION_1_POLICY = {"prefix": 0}
 
 
 def check_range(low: float, high: float = math.inf, /, **values: float | None) -> None:
@@ -29,11 +34,62 @@ def check_range(low: float, high: float = math.inf, /, **values: float | None) -
 
 
 @dataclass
+class View:
+    """How a set of demonstrations is read. The set itself is never changed."""
+
+    action: list[str] | None = None
+    """Keys that, side by side, are the actions. Default: the format's own."""
+    rename: dict[str, str] = field(default_factory=dict)
+    """New names of keys: {observation.images.top: front}."""
+    episodes: int | list[int] | str | None = None
+    """The episodes to use, by recorded number or split: [3, 5], 0-49,60 or train. Default: all."""
+    exclude: int | list[int] | str | None = None
+    """Episodes to leave out, written in the same way."""
+    trim_idle: bool = False
+    """Cut each episode's idle start and end. Needs policy.action_kind."""
+    stride: int = 1
+    """Keep every n-th step, for a slower control rate. Needs policy.action_kind."""
+    action_offset: int = 0
+    """Pair each observation with the action this many steps later."""
+    weight: float = 1.0
+    """How often each of this set's steps is drawn, relative to those of other sets."""
+    control_period: float | None = None
+    """Seconds per recorded step, where the data does not state it or is wrong."""
+
+    def __post_init__(self) -> None:
+        check_range(1, stride=self.stride)
+        check_range(1e-6, weight=self.weight, control_period=self.control_period)
+
+
+def views_of(demos: list[str | dict[str, Any]], common: View) -> list[tuple[str, View]]:
+    """Each entry's path and view. An entry is a path, or a mapping with `path` and a view's settings."""
+    sets = []
+    for entry in demos:
+        own = dict(entry) if isinstance(entry, dict) else {"path": entry}
+        known = ["path", *asdict(common)]
+        if "path" not in own or own.keys() - set(known):
+            raise CfgPolicyError(f"An entry of demos needs a path, and may have {known[1:]}, not {entry}.")
+        path = str(own.pop("path"))
+        sets.append((path, validated(View, asdict(common) | own, f"The settings of {path}")))
+    return sets
+
+
+def validated(kind: type[Settings], values: Any, what: str) -> Settings:
+    import pydantic  # not needed for --help, which should be quick
+
+    try:
+        return pydantic.TypeAdapter(kind).validate_python(values)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        raise CfgPolicyError(f"{what}: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from error
+
+
+@dataclass
 class PolicySettings:
     """What the policy senses, and the network that it uses."""
 
     inputs: list[str] | None = None
-    """Keys of the demonstrations, or columns of one, as in 'state[:2]'. Default: every observation."""
+    """Keys of the demonstrations, or columns of one, as in 'state[:2]'. Default: the sensors."""
     goals: dict[str, str] = field(default_factory=dict)
     """More inputs, by name, each holding a key's value at the episode's end: {target: 'state[2:]'}."""
     kinds: dict[str, Kind] = field(default_factory=dict)
@@ -42,6 +98,16 @@ class PolicySettings:
     """Observations that the policy sees, the present one included."""
     horizon: int = 16
     """Actions in a plan."""
+    prefix: int | None = None
+    """The most committed actions that a plan learns to continue from. Default: 3/8 of the horizon."""
+    action_kind: ActionKind | dict[str, ActionKind] | None = None
+    """What the commands are, for all columns or by column: {'action[:6]': delta, gripper: position}."""
+    relative: str | dict[str, str] | None = None
+    """Learn actions relative to a key, paired by column name, or by a map: {'action[:2]': 'state[:2]'}."""
+    absolute: list[str] = field(default_factory=list)
+    """Action columns that `relative` leaves as they are: [gripper]."""
+    rotations: dict[str, RotationForm] = field(default_factory=dict)
+    """Columns that wrap round, of the actions or of inputs: {'action[3:7]': quaternion_xyzw}."""
     dropout: float = 0.1
     """Share of examples in which all inputs become null tokens."""
     input_dropout: dict[str, float] = field(default_factory=dict)
@@ -71,13 +137,20 @@ class PolicySettings:
 
     def __post_init__(self) -> None:
         check_range(1, 1024, history=self.history, horizon=self.horizon, depth=self.depth)
+        check_range(0, self.horizon - 1, prefix=self.prefix)
         check_range(32, 8192, width=self.width)
         check_range(16, 4096, image_size=self.image_size)
         check_range(0.25, 1, crop=self.crop)
         check_range(0, input_noise=self.input_noise)
         rates = {f"input_dropout of {name}": rate for name, rate in self.input_dropout.items()}
         check_range(0, 0.95, dropout=self.dropout, **rates)
-        for value, choices in [(self.objective, Objective), *((kind, Kind) for kind in self.kinds.values())]:
+        kinds = self.action_kind.values() if isinstance(self.action_kind, dict) else [self.action_kind]
+        for value, choices in [
+            (self.objective, Objective),
+            *((kind, Kind) for kind in self.kinds.values()),
+            *((kind, ActionKind) for kind in kinds if kind is not None),
+            *((form, RotationForm) for form in self.rotations.values()),
+        ]:
             if value not in get_args(choices):
                 raise CfgPolicyError(f"'{value}' is not one of {get_args(choices)}.")
         if self.width % 32:
@@ -104,14 +177,18 @@ class ControlSettings:
     """Ticks between plans. Default: half the horizon."""
     lead: int = 0
     """Take each planned action this many ticks early."""
+    commit: int | None = None
+    """Actions of the old plan that a new one keeps and continues, even with no delay."""
+    continuity: bool = True
+    """false switches to each new plan without telling it what is committed."""
 
     def __post_init__(self) -> None:
         check_range(1, 1000, steps=self.steps)
         check_range(1, replan_every=self.replan_every)
-        for name in ("steps", "replan_every", "lead"):
+        for name in ("steps", "replan_every", "lead", "commit"):
             if not isinstance(getattr(self, name), Integral | None):
                 raise CfgPolicyError(f"{name} must be a whole number, not {getattr(self, name)!r}.")
-        check_range(0, lead=self.lead, classifier_guidance=self.classifier_guidance)
+        check_range(0, lead=self.lead, commit=self.commit, classifier_guidance=self.classifier_guidance)
         start, end = self.guidance_interval
         if not 0 <= start <= end <= 1:
             raise CfgPolicyError(f"guidance_interval must lie in order within [0, 1], not {[start, end]}.")
@@ -237,8 +314,10 @@ class WandbSettings:
 class RunSettings:
     """Train a policy and, where there is an environment, choose its guidance and evaluate it."""
 
-    demos: list[str] = field(default_factory=list)
-    """Paths of the demonstrations."""
+    demos: list[str | dict[str, Any]] = field(default_factory=list)
+    """Paths of the demonstrations, or mappings of a path and its own `data` settings."""
+    validation: float | None = None
+    """Share of the episodes held out of training. Default: 0.1, or none where there is an environment."""
     download: str | None = None
     """URL of a zip of demonstrations, fetched when no path is given."""
     fill_missing_chunks: bool = False
@@ -257,6 +336,7 @@ class RunSettings:
     """Examples per step. Default: 128 with a camera, else 1024."""
     seed: int = 0
     """Seed of the initial weights, the batches and the noise."""
+    data: View = field(default_factory=View)
     record: RecordSettings = field(default_factory=RecordSettings)
     policy: PolicySettings = field(default_factory=PolicySettings)
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
@@ -267,6 +347,7 @@ class RunSettings:
 
     def __post_init__(self) -> None:
         check_range(1, steps=self.steps, batch_size=self.batch_size)
+        check_range(0, 0.9, validation=self.validation)
         check_range(0, 2**32 - 1, seed=self.seed)
 
     @property

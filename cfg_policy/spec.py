@@ -1,13 +1,15 @@
 """What a policy senses and does."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from cfg_policy.errors import CfgPolicyError
-from cfg_policy.settings import Kind
+from cfg_policy.settings import ActionKind, Kind, RotationForm
+
+ACTION = "action"
 
 
 def flatten(observation: Any, prefix: str = "") -> dict[str, Any]:
@@ -57,6 +59,19 @@ class Selector:
         return chosen
 
 
+class Rotation(NamedTuple):
+    form: RotationForm
+    columns: tuple[int, ...]
+
+
+class Anchor(NamedTuple):
+    """An action column is learned relative to the present value of this column of an input."""
+
+    action: int
+    input: str
+    column: int
+
+
 @dataclass(frozen=True)
 class Input:
     """One condition of the policy."""
@@ -70,8 +85,9 @@ class Input:
     dropout: float
     is_goal: bool = False  # in training, the source's value at the end of the episode
     integer: bool = False  # recorded as whole numbers, which for depth implies a unit
-    classes: tuple[int, ...] = ()  # a label's values
+    classes: tuple[int, ...] | tuple[str, ...] = ()  # a label's values
     column_names: tuple[str, ...] | None = None
+    rotations: tuple[Rotation, ...] = ()
 
     @cached_property
     def selector(self) -> Selector:
@@ -92,6 +108,26 @@ class Spec:
     action_size: int
     action_names: tuple[str, ...] | None = None
     control_period: float | None = None  # seconds per tick
+    prefix: int = 0  # the most committed actions that a plan can continue from
+    action_kinds: tuple[ActionKind | None, ...] = ()  # per column, if any is declared
+    action_rotations: tuple[Rotation, ...] = ()
+    anchors: tuple[Anchor, ...] = ()
+
+    def input(self, name: str) -> Input:
+        return self.inputs[self.names.index(name)]
+
+    @cached_property
+    def kinds(self) -> tuple[ActionKind | None, ...]:
+        return self.action_kinds or (None,) * self.action_size
+
+    @cached_property
+    def is_motion(self) -> list[bool]:
+        """Per action column, whether repeating a command keeps the robot moving."""
+        return [kind in ("delta", "velocity") for kind in self.kinds]
+
+    @property
+    def action_labels(self) -> list[str]:
+        return list(self.action_names or (f"{ACTION}[{column}]" for column in range(self.action_size)))
 
     @property
     def names(self) -> list[str]:
@@ -107,3 +143,23 @@ def check_names(setting: str, given: Iterable[str], inputs: list[str]) -> None:
     for name in given:
         if name not in inputs:
             raise CfgPolicyError(f"{setting} names '{name}', but the policy's inputs are {inputs}.")
+
+
+def action_columns(text: str, size: int, names: Sequence[str] | None) -> list[int]:
+    """From a column's name, 'action' or 'action[...]'."""
+    if names and text in names:
+        return [names.index(text)]
+    selector = Selector.parse(text)
+    if selector.key != ACTION:
+        named = f"one of {list(names)}, or " if names else ""
+        raise CfgPolicyError(f"'{text}' is no action column. Write {named}numbers as in 'action[:2]'.")
+    return selector.columns(size)
+
+
+def action_kinds(
+    declared: ActionKind | Mapping[str, ActionKind] | None, size: int, names: Sequence[str] | None
+) -> list[ActionKind | None]:
+    if not isinstance(declared, Mapping):
+        return [declared] * size
+    kinds = {column: kind for text, kind in declared.items() for column in action_columns(text, size, names)}
+    return [kinds.get(column) for column in range(size)]

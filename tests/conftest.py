@@ -31,11 +31,16 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session")
-def pusht_demos():
-    path = Path(__file__).parents[2] / "shared/data/pusht_cchi_v7_replay.zarr"
+def real_data():
+    path = Path(__file__).parents[2] / "shared/data"
     if not path.exists():
-        pytest.skip("the Push-T demonstrations are not in ../shared/data")
+        pytest.skip("the real demonstrations are not in ../shared/data")
     return path
+
+
+@pytest.fixture(scope="session")
+def pusht_demos(real_data):
+    return real_data / "pusht_cchi_v7_replay.zarr"
 
 
 @pytest.fixture

@@ -21,12 +21,10 @@ CACHE_BYTES = 2 * 2**30
 
 
 class OnnxGraph:
-    def __init__(self, policy: Policy, planner: Planner, batch: int) -> None:
+    def __init__(self, policy: Policy, planner: Planner, threads: int) -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
-        # A small plan gains little from more threads, and would stall whenever the robot has their cores.
-        small = batch < 8 and not policy.spec.has_camera
-        options.intra_op_num_threads = 1 if small else torch.get_num_threads()
+        options.intra_op_num_threads = threads
         options.add_session_config_entry("session.force_spinning_stop", "1")
         graph = cached_graph(policy, planner)
         self.session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])

@@ -1,58 +1,53 @@
 """Works out a policy's spec from the demonstrations and the settings."""
 
 import math
-import re
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from cfg_policy.data.episodes import ACTION, Demos, read_actions, read_key
+from cfg_policy.data.action_space import with_action_space
+from cfg_policy.data.columns import Column
+from cfg_policy.data.episodes import Demos, column_of
 from cfg_policy.errors import CfgPolicyError
 from cfg_policy.policy.reader import picture_shape
 from cfg_policy.settings import Kind, PolicySettings
-from cfg_policy.spec import Input, Selector, Spec, check_names
+from cfg_policy.spec import ACTION, Input, Selector, Spec, check_names
 
 SMALLEST_PICTURE = 16
 MOST_MODES = 16  # an integer with more values, which also changes within episodes, is a reading
-# What a recorder notes beside the sensors. A policy that leaned on these could not act on a robot.
-BOOKKEEPING = re.compile(
-    r"(.*/)?(actions?|rewards?|dones?|(is_)?(success|terminal|first|last)|terminated|truncated|terminals"
-    r"|time|time_?stamps?|step|((frame|episode|step)_)?index|next_(state|obs|observations?)|next[./].*)"
-)
-
-
-def sensor_keys(demos: Demos) -> list[str]:
-    """The default inputs: the observations or, where there are none, the labels."""
-    first = demos[0]
-    return [key for key in first.observations or first.labels if not BOOKKEEPING.fullmatch(key)]
 
 
 def describe(demos: Demos, settings: PolicySettings) -> Spec:
-    action_size = read_actions(demos[0], 0).shape[1]
-    sensors = sensor_keys(demos) if settings.inputs is None else settings.inputs
+    action_size, sensors = demos[0].actions.shape[1], settings.inputs or []
     sources = {source: source for source in sensors} | settings.goals
     names = [*sensors, *settings.goals]
     if not names or len(names) != len(sources):
         raise CfgPolicyError(f"A policy needs at least one input, each named once, not {names}.")
     for setting in ("kinds", "input_dropout", "encoders"):
         check_names(f"policy.{setting}", getattr(settings, setting), names)
-    inputs = tuple(_describe_input(name, sources, demos, settings) for name in names)
+    inputs = tuple(describe_input(name, sources, demos, settings) for name in names)
 
     labels = [item.name for item in inputs if item.kind == "label"]
     if settings.classifier is not None and settings.classifier not in labels:
         raise CfgPolicyError(f"policy.classifier is '{settings.classifier}', but the labels are {labels}.")
-    action_names = tuple(demos.column_names.get(ACTION, ())) or None
-    return Spec(inputs, settings.history, settings.horizon, action_size, action_names, demos.control_period)
+    action_names = demos.names_of(ACTION, action_size)
+    prefix = 3 * settings.horizon // 8 if settings.prefix is None else settings.prefix
+    spec = Spec(
+        inputs, settings.history, settings.horizon, action_size, action_names, demos.control_period, prefix
+    )
+    return with_action_space(spec, settings)
 
 
-def _describe_input(name: str, sources: dict[str, str], demos: Demos, settings: PolicySettings) -> Input:
+def describe_input(name: str, sources: Mapping[str, str], demos: Demos, settings: PolicySettings) -> Input:
     selector = Selector.parse(sources[name])
-    example = read_key(demos[0], selector.key, 0)
+    example = column_of(demos[0], selector.key)
     raw = example.shape[1:]
     if selector.pieces and len(raw) != 1:
         raise CfgPolicyError(f"'{selector}' chooses columns, but a step of that key has shape {raw}.")
     columns = selector.columns(raw[0]) if selector.pieces else range(math.prod(raw))
     kind = settings.kinds.get(name) or _infer_kind(example)
-    classes: tuple[int, ...] = ()
+    classes: tuple[Any, ...] = ()
     if kind == "label":
         by_episode = _classes(demos, selector)
         classes = tuple(sorted(set().union(*by_episode)))
@@ -64,7 +59,7 @@ def _describe_input(name: str, sources: dict[str, str], demos: Demos, settings: 
         shape = (len(columns),)
     elif kind in ("image", "depth"):
         shape = _network_picture(name, kind, raw, settings.image_size)
-    named = demos.column_names.get(selector.key)
+    named = demos.names_of(selector.key, math.prod(raw))
     is_goal = name in settings.goals
     return Input(
         name=name,
@@ -81,10 +76,10 @@ def _describe_input(name: str, sources: dict[str, str], demos: Demos, settings: 
     )
 
 
-def _infer_kind(example: np.ndarray) -> Kind:
+def _infer_kind(example: Column) -> Kind:
     if example.dtype.kind in "USOT":
         return "text"
-    if example.dtype.kind in "biu" and example[0].size == 1:
+    if example.dtype.kind in "biu" and math.prod(example.shape[1:]) == 1:
         return "label"
     picture = picture_shape(example.shape[1:])
     if picture and min(picture[:2]) >= SMALLEST_PICTURE:
@@ -92,18 +87,22 @@ def _infer_kind(example: np.ndarray) -> Kind:
     return "vector"
 
 
-def _classes(demos: Demos, selector: Selector) -> list[set[int]]:
+def _classes(demos: Demos, selector: Selector) -> list[set[Any]]:
     """The values in each episode."""
     found = []
-    for number, episode in enumerate(demos):
-        values = read_key(episode, selector.key, number)
+    for episode in demos:
+        values = column_of(episode, selector.key)[:]
         if selector.pieces:
             values = values[:, selector.columns(values.shape[1])]
-        if values.dtype.kind not in "biuf" or values.size != len(values) or (values % 1 != 0).any():
+        is_whole = values.dtype.kind in "biuf" and (values % 1 == 0).all()
+        if not (is_whole or values.dtype.kind in "USOT") or values.size != len(values):
             raise CfgPolicyError(
-                f"The label '{selector}' must be one whole number a step; see episode {number}."
+                f"The label '{selector}' must be one whole number or string a step; see {episode.name}."
             )
-        found.append(set(map(int, np.unique(values))))
+        distinct = np.unique(values).tolist()
+        found.append(
+            {int(v) if is_whole else v.decode() if isinstance(v, bytes) else str(v) for v in distinct}
+        )
     return found
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from cfg_policy.data.zarr_reader import is_store
+from cfg_policy.data.opening import format_of
 from cfg_policy.errors import CfgPolicyError
 from cfg_policy.files import atomic, cache_folder
 
@@ -37,7 +37,7 @@ def download_demos(url: str) -> Path:
 
 
 def _store_in(folder: Path, url: str) -> Path:
-    stores = [ends.parents[1] for ends in folder.glob("**/meta/episode_ends") if is_store(ends.parents[1])]
+    stores = [ends.parents[1] for ends in folder.glob("**/meta/episode_ends") if format_of(ends.parents[1])]
     if len(stores) != 1:
         raise CfgPolicyError(f"{url} must hold one zarr store of demonstrations, but holds {len(stores)}.")
     return stores[0].relative_to(folder)

@@ -1,93 +1,82 @@
 """Training examples: a history of observations and the chunk of actions that follows, a batch at a time."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
-from cfg_policy.data.episodes import ACTION, Episode, read_actions, read_key
+from cfg_policy.data.columns import in_blocks
+from cfg_policy.data.episodes import Episode
+from cfg_policy.data.prepare import not_finite, prepare
 from cfg_policy.errors import CfgPolicyError
+from cfg_policy.policy.actions import at_rest
 from cfg_policy.policy.policy import Policy
 from cfg_policy.policy.reader import NotFiniteError, check_finite
-from cfg_policy.spec import Input
+from cfg_policy.spec import ACTION, Input
 
 
 class Windows:
-    """One window per step. At an episode's edges its first observation and its last action repeat."""
+    """One window per step. Before an episode its first observation repeats, and after it the robot rests."""
 
-    def __init__(self, episodes: Sequence[Episode], policy: Policy) -> None:
-        self.spec = policy.spec
-        lengths = np.array([len(read_actions(episode, number)) for number, episode in enumerate(episodes)])
-        ends = lengths.cumsum()
-        self.episode = torch.from_numpy(np.repeat(np.arange(len(lengths)), lengths))
-        self.first, self.last = torch.from_numpy(ends - lengths), torch.from_numpy(ends - 1)
-        self.actions = _collect(ACTION, episodes, len(self), self._actions)
-        self.values = [
-            _collect(
-                item.name,
-                episodes,
-                len(lengths) if item.is_goal else len(self),
-                partial(_input, policy, item),
-            )
-            for item in self.spec.inputs
-        ]
+    def __init__(self, episodes: Sequence[Episode], policy: Policy, absent: Sequence[str] = ()) -> None:
+        self.spec, self.readers = policy.spec, policy.readers
+        self.lengths = np.array([len(episode) for episode in episodes])
+        self.last = self.lengths.cumsum() - 1
+        self.first = self.last - self.lengths + 1
+        self.episode = np.repeat(np.arange(len(episodes)), self.lengths)
+        self.actions = np.concatenate([self._actions(episode) for episode in episodes])
+        inputs = [item for item in self.spec.inputs if item.name not in absent]
+        self.values = {item.name: prepare(episodes, self.readers[item.name]) for item in inputs}
+        # A text input holds each step's place among its distinct strings, which are embedded once.
+        self.texts: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        for item in inputs:
+            if item.kind == "text":
+                texts, self.values[item.name] = np.unique(self.values[item.name], return_inverse=True)
+                self.texts[item.name] = texts, policy.embed(texts)
 
     def __len__(self) -> int:
         return len(self.episode)
 
-    def __getitem__(self, rows: Tensor) -> tuple[list[Tensor], Tensor]:
+    def __getitem__(self, rows: np.ndarray) -> tuple[list[Tensor], Tensor]:
         """rows (batch,) -> per input (batch, frames, *shape), and actions (batch, horizon, action)."""
-        now, episode = rows[:, None], self.episode[rows, None]
-        past = torch.maximum(now + torch.arange(1 - self.spec.history, 1), self.first[episode])
-        future = torch.minimum(now + torch.arange(self.spec.horizon), self.last[episode])
-        observations = [
-            _take(values, episode if item.is_goal else past[:, -item.frames :])
-            for item, values in zip(self.spec.inputs, self.values, strict=True)
-        ]
-        return observations, _take(self.actions, future)
+        return [self.history(item, rows) for item in self.spec.inputs], self.chunks(rows)
 
-    def _actions(self, episode: Episode, number: int) -> np.ndarray:
-        actions = read_actions(episode, number)
-        if actions.shape[1] != self.spec.action_size:
-            raise CfgPolicyError(f"The actions have {actions.shape[1]} columns, not {self.spec.action_size}.")
-        check_finite(actions, ACTION)
-        return actions.astype(np.float32)
+    def history(self, item: Input, rows: np.ndarray) -> Tensor:
+        episode = self.episode[rows][:, None]
+        past = np.maximum(rows[:, None] + np.arange(1 - item.frames, 1), self.first[episode])
+        return torch.from_numpy(self.take(item.name, episode if item.is_goal else past))
 
+    def chunks(self, rows: np.ndarray) -> Tensor:
+        future, last = rows[:, None] + np.arange(self.spec.horizon), self.last[self.episode[rows]][:, None]
+        chunks = self.actions.take(np.minimum(future, last), axis=0)
+        if any(self.spec.is_motion):
+            chunks[future > last] = at_rest(chunks[future > last], self.spec)
+        return torch.from_numpy(chunks)
 
-def _input(policy: Policy, item: Input, episode: Episode, number: int) -> np.ndarray:
-    values = read_key(episode, item.selector.key, number)
-    if item.selector.pieces and values.shape[1:] != item.source_shape:
-        raise CfgPolicyError(
-            f"A step of '{item.selector.key}' has shape {values.shape[1:]}, not {item.source_shape}."
-        )
-    read = policy.readers[item.name](values, item.selector)
-    return read[-1:] if item.is_goal else read
+    def take(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """rows (...) of one input -> (..., *shape)."""
+        values = self.values[name].take(rows, axis=0)
+        return self.texts[name][1].take(values, axis=0) if name in self.texts else values
 
+    def raw(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """One input at the steps (count,), as a controller takes it."""
+        values = self.values[name][self.episode[rows] if self.spec.input(name).is_goal else rows]
+        return self.texts[name][0][values] if name in self.texts else self.readers[name].unread(values)
 
-def _take(values: Tensor, rows: Tensor) -> Tensor:
-    return values.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+    def blocks(self, name: str, rows: np.ndarray | None = None) -> Iterator[np.ndarray]:
+        """One input at the given steps, or at all, a block at a time."""
+        rows = np.arange(len(self)) if rows is None else rows
+        rows = np.unique(self.episode[rows]) if self.spec.input(name).is_goal else rows
+        return (self.take(name, part) for part in in_blocks(rows, self.take(name, rows[:1]).nbytes))
 
-
-def _collect(
-    name: str, episodes: Sequence[Episode], rows: int, read: Callable[[Episode, int], np.ndarray]
-) -> Tensor:
-    """All episodes end to end, filled in place so that frames are never held twice."""
-    whole, start = np.empty(0), 0
-    for number, episode in enumerate(tqdm(episodes, desc=f"Reading {name}", unit="episode", delay=1)):
-        try:
-            values = read(episode, number)
-        except NotFiniteError as error:
+    def _actions(self, episode: Episode) -> np.ndarray:
+        if (columns := episode.actions.shape[1]) != self.spec.action_size:
             raise CfgPolicyError(
-                f"'{name}' holds a NaN or an infinity in episode {number}, step {error.row}. "
-                "Mend or remove that episode."
-            ) from error
-        except CfgPolicyError as error:
-            raise CfgPolicyError(f"In episode {number}: {error}") from error
-        if number == 0:
-            whole = np.empty((rows, *values.shape[1:]), values.dtype)
-        whole[start : start + len(values)] = values
-        start += len(values)
-    return torch.from_numpy(whole)
+                f"In {episode.name}: the actions have {columns} columns, not {self.spec.action_size}."
+            )
+        try:
+            check_finite(episode.actions, ACTION)
+        except NotFiniteError as error:
+            raise not_finite(ACTION, episode, error.row) from error
+        return episode.actions.astype(np.float32)

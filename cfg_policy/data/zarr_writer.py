@@ -6,12 +6,13 @@ from pathlib import Path
 import numpy as np
 import zarr
 
-from cfg_policy.data.episodes import ACTION, Demos, Episode, per_step, read_actions
-from cfg_policy.data.zarr_reader import REWARD, VERSION, is_store
+from cfg_policy.data.episodes import REWARD, Demos, Episode, checked, column_of, per_step
+from cfg_policy.data.formats.zarr_store import VERSION
+from cfg_policy.data.opening import format_of
 from cfg_policy.errors import CfgPolicyError
 from cfg_policy.files import PathLike, atomic
 from cfg_policy.settings import check_range
-from cfg_policy.spec import flatten
+from cfg_policy.spec import ACTION
 
 CHUNK_BYTES = 2**20
 BUFFER_BYTES = 64 * 2**20
@@ -31,12 +32,23 @@ def write_demos(
     path = Path(path).expanduser().resolve()
     check_range(1e-6, control_period=control_period)
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
-        if not (is_store(path) and (path / "meta/episode_ends").is_dir()):
+        if not (format_of(path) == "zarr" and (path / "meta/episode_ends").is_dir()):
             raise CfgPolicyError(f"{path} exists and is not a set of demonstrations. Choose another path.")
         if not overwrite:
             raise CfgPolicyError(f"{path} already exists. Choose another path, or ask to overwrite it.")
     if isinstance(episodes, Demos):
-        column_names = column_names or episodes.column_names
+        sizes = (
+            {ACTION: episodes[0].actions.shape}
+            | {key: column_of(episodes[0], key).shape for key in episodes[0].observations}
+            if episodes
+            else {}
+        )
+        fitting = {
+            key: names
+            for key, names in episodes.column_names.items()
+            if sizes.get(key, ())[1:] == (len(names),)
+        }
+        column_names = column_names or fitting
         control_period = control_period or episodes.control_period
     control_period = control_period and float(control_period)
     names = {key: list(columns) for key, columns in (column_names or {}).items()}
@@ -52,7 +64,7 @@ def write_demos(
         waiting: list[dict[str, np.ndarray]] = []
         steps = size = 0
         for number, episode in enumerate(episodes):
-            arrays = _arrays(episode, number, steps)
+            arrays = _arrays(checked(episode, number), steps)
             if not first:
                 first = arrays
                 _check_column_names(names, first)
@@ -69,15 +81,15 @@ def write_demos(
     return path
 
 
-def _arrays(episode: Episode, number: int, start: int) -> dict[str, np.ndarray]:
+def _arrays(episode: Episode, start: int) -> dict[str, np.ndarray]:
     """What one episode adds to each array of the store."""
-    arrays = {f"data/{ACTION}": read_actions(episode, number)}
-    for key, values in flatten(episode.observations).items():
+    arrays = {f"data/{ACTION}": episode.actions}
+    for key, values in episode.observations.items():
         if key in (ACTION, REWARD, ""):
             raise CfgPolicyError(f"Observations must be a mapping of names other than {ACTION} and {REWARD}.")
-        arrays[f"data/{key}"] = per_step(values, key, episode, number)
+        arrays[f"data/{key}"] = per_step(values, key, episode)
     if episode.rewards is not None:
-        arrays[f"data/{REWARD}"] = per_step(episode.rewards, "rewards", episode, number).astype(float)
+        arrays[f"data/{REWARD}"] = per_step(episode.rewards, "rewards", episode).astype(float)
     for name, value in episode.labels.items():
         if np.ndim(value):
             raise CfgPolicyError(f"The label '{name}' must be one value. Values per step are observations.")
@@ -86,7 +98,7 @@ def _arrays(episode: Episode, number: int, start: int) -> dict[str, np.ndarray]:
     # Copies, since a generator may fill the same buffers again. Strings take any length.
     for key, array in arrays.items():
         if array.dtype.kind == "O" and not all(isinstance(value, str) for value in array.flat):
-            raise CfgPolicyError(f"{key} in episode {number} must hold numbers or strings.")
+            raise CfgPolicyError(f"{key} in {episode.name} must hold numbers or strings.")
         arrays[key] = array.astype(np.dtypes.StringDType() if array.dtype.kind in "USO" else array.dtype)
     return arrays
 

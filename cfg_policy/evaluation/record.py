@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 from tqdm import trange
 
-from cfg_policy.data.episodes import Demos, Episode
+from cfg_policy.data.episodes import Demos, Episode, as_demos
 from cfg_policy.data.zarr_writer import write_demos
 from cfg_policy.errors import CfgPolicyError
 from cfg_policy.evaluation.environments import STEP_CAP, env_factory, load, own_step_limit, success_in
@@ -27,7 +28,7 @@ def record(path: PathLike, settings: RecordSettings, overwrite: bool = False) ->
 
 def record_in_memory(settings: RecordSettings) -> Demos:
     with _recording(settings) as (episodes, column_names, period):
-        return Demos(list(episodes), column_names, period)
+        return replace(as_demos(episodes), column_names=column_names, control_period=period)
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """What rollouts showed."""
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,7 +7,7 @@ from pathlib import Path
 from statistics import NormalDist, fmean, stdev
 from typing import Any
 
-from cfg_policy.files import atomic
+from cfg_policy.files import write_json
 from cfg_policy.settings import Guidance
 
 Z = NormalDist().inv_cdf(0.975)
@@ -118,6 +117,6 @@ def best(results: Sequence[Result]) -> Result:
     return max(results, key=merit)
 
 
-def write_results(path: Path, results: Sequence[Result]) -> None:
-    with atomic(path) as draft:
-        draft.write_text(json.dumps([result.as_dict() for result in results], indent=1) + "\n")
+def write_results(path: Path, results: Sequence[Any]) -> None:
+    """Of rollouts or of replays."""
+    write_json(path, [result.as_dict() for result in results])

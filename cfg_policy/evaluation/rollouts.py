@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from cfg_policy.control.controller import Controller
+from cfg_policy.control.controller import Controller, as_policy
 from cfg_policy.errors import CfgPolicyError
 from cfg_policy.evaluation.environments import STEP_CAP, EnvLike
 from cfg_policy.evaluation.fleet import Fleet, open_fleet
@@ -43,7 +43,7 @@ def evaluate(
     """
     check_range(1, episodes=episodes, parallel=parallel, max_steps=max_steps)
     check_range(0, seed=seed, videos=videos)
-    policy = policy if isinstance(policy, Policy) else Policy.load(policy)
+    policy = as_policy(policy)
     check_names("env_map", policy.env_map, policy.spec.names)
     seeds = range(seed, seed + episodes)
     with open_fleet(env, env_kwargs or {}, min(parallel, episodes), filmed=video_folder is not None) as fleet:

@@ -17,7 +17,12 @@ class Network(nn.Module):
     """`examples` holds one batch of standardised values per input: they tell each encoder its shape."""
 
     def __init__(
-        self, spec: Spec, settings: PolicySettings, examples: Sequence[Tensor], pretrained: Pretrained
+        self,
+        spec: Spec,
+        action_size: int,
+        settings: PolicySettings,
+        examples: Sequence[Tensor],
+        pretrained: Pretrained,
     ) -> None:
         super().__init__()
         self.encoders = nn.ModuleList()
@@ -34,11 +39,11 @@ class Network(nn.Module):
             self.encoders.append(encoder.train())
             self.nulls.append(nn.Parameter(0.02 * torch.randn(1, *tokens.shape[1:])))
         count = sum(null.shape[1] for null in self.nulls)
-        self.backbone = build_backbone(spec, settings, count)
+        self.backbone = build_backbone(spec.horizon, action_size, count, settings)
         self.classifier = None
         if settings.classifier is not None:
-            classes = len(spec.inputs[spec.names.index(settings.classifier)].classes)
-            self.classifier = Classifier(spec.horizon, spec.action_size, count, settings.width, classes)
+            classes = len(spec.input(settings.classifier).classes)
+            self.classifier = Classifier(spec.horizon, action_size, count, settings.width, classes)
 
     def encode(self, values: Sequence[Tensor | None]) -> list[Tensor]:
         """Per input, (batch, frames, ...) -> (batch, tokens, width). None gives the null token."""
@@ -51,7 +56,9 @@ class Network(nn.Module):
         """Join the tokens, with nulls where `dropped` (..., batch, inputs) -> (..., batch, tokens, width)."""
         masks = dropped[..., None, None].unbind(-3)
         parts = zip(masks, self.nulls, encoded, strict=True)
-        return torch.cat([torch.where(mask, null, tokens) for mask, null, tokens in parts], dim=-2)
+        return torch.cat(
+            [torch.where(mask, null.to(tokens.dtype), tokens) for mask, null, tokens in parts], dim=-2
+        )
 
     def prepare(self, tokens: Tensor) -> Tensor:
         """The backbone's work on tokens (batch, tokens, width) that every step shares -> (batch, ...)."""

@@ -12,7 +12,7 @@ from cfg_policy.networks.pretrained import Pretrained
 from cfg_policy.networks.transformer import Transformer
 from cfg_policy.networks.unet import UNet
 from cfg_policy.settings import PolicySettings
-from cfg_policy.spec import Input, Spec
+from cfg_policy.spec import Input
 
 Builder = Callable[..., nn.Module]
 
@@ -45,7 +45,7 @@ def has_own_parts(settings: PolicySettings) -> bool:
     return settings.backbone in _backbones or any(name in _encoders for name in settings.encoders.values())
 
 
-def build_backbone(spec: Spec, settings: PolicySettings, tokens: int) -> nn.Module:
+def build_backbone(horizon: int, action_size: int, tokens: int, settings: PolicySettings) -> nn.Module:
     known = OUR_BACKBONES | _backbones
     if settings.backbone not in known:
         raise CfgPolicyError(
@@ -53,8 +53,8 @@ def build_backbone(spec: Spec, settings: PolicySettings, tokens: int) -> nn.Modu
             f"call cfg_policy.register_backbone('{settings.backbone}', ...) first, or pass --plugin MODULE."
         )
     return known[settings.backbone](
-        horizon=spec.horizon,
-        action_size=spec.action_size,
+        horizon=horizon,
+        action_size=action_size,
         tokens=tokens,
         width=settings.width,
         depth=settings.depth,

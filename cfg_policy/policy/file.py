@@ -3,8 +3,8 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
-import pydantic
 import safetensors
 import safetensors.torch
 from torch import Tensor
@@ -12,10 +12,11 @@ from torch import Tensor
 from cfg_policy.errors import CfgPolicyError
 from cfg_policy.files import POLICY_FILE, PathLike, atomic
 from cfg_policy.networks.pretrained import Blueprint
-from cfg_policy.settings import ControlSettings, PolicySettings
+from cfg_policy.policy.description import Bounds, Demonstrated
+from cfg_policy.settings import VERSION_1_POLICY, ControlSettings, PolicySettings, validated
 from cfg_policy.spec import Spec
 
-FORMAT, VERSION = "cfg-policy", "1"
+FORMAT, VERSION = "cfg-policy", "2"
 
 
 @dataclass
@@ -24,8 +25,9 @@ class Header:
     settings: PolicySettings
     control: ControlSettings
     env_map: dict[str, str]
-    action_bounds: tuple[list[float], list[float]] | None
+    action_bounds: Bounds | None
     pretrained: dict[str, Blueprint]
+    demonstrated: Demonstrated
 
 
 def policy_path(path: PathLike) -> Path:
@@ -52,14 +54,25 @@ def read(path: Path) -> tuple[Header, dict[str, Tensor]]:
         raise CfgPolicyError(f"{path} is truncated, damaged or not a policy file ({error}).") from error
     if metadata.get("format") != FORMAT:
         raise CfgPolicyError(f"{path} is a safetensors file, but not a cfg-policy policy.")
-    if metadata.get("version") != VERSION:
+    if metadata.get("version") not in ("1", VERSION):
         raise CfgPolicyError(
-            f"{path} has format version {metadata.get('version')}, and this release reads version {VERSION}. "
+            f"{path} has format version {metadata.get('version')}, and this release reads up to {VERSION}. "
             "Upgrade cfg-policy."
         )
+    damaged = f"The description in {path} is damaged"
     try:
-        return pydantic.TypeAdapter(Header).validate_json(metadata.get("policy", "")), tensors
-    except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))
-        raise CfgPolicyError(f"The description in {path} is damaged: {place}: {first['msg']}.") from error
+        header = json.loads(metadata["policy"])
+        if metadata["version"] == "1":
+            header = _from_version_1(header, tensors)
+    except (ValueError, LookupError, TypeError) as error:
+        raise CfgPolicyError(f"{damaged}: {type(error).__name__}: {error}.") from error
+    return validated(Header, header, damaged), tensors
+
+
+def _from_version_1(header: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:
+    ranges = {
+        item["name"]: [tensors[f"standardisers.{place}.scaler.{end}"].tolist() for end in ("low", "high")]
+        for place, item in enumerate(header["spec"]["inputs"])
+        if item["kind"] == "vector"
+    }
+    return header | {"settings": header["settings"] | VERSION_1_POLICY, "demonstrated": {"ranges": ranges}}

@@ -66,11 +66,14 @@ class Planner(nn.Module):
         super().__init__()
         spec, settings = policy.spec, policy.settings
         self.network, self.standardisers, self.actions = policy.network, policy.standardisers, policy.actions
+        self.longest_prefix = spec.prefix
         self.process = process_for(settings.objective, control.sampler)
         self.steps, self.steering = control.steps, control.classifier_guidance
-        self.noise_shape = (self.process.draws(self.steps), spec.horizon, spec.action_size)
+        self.noise_shape = (self.process.draws(self.steps), spec.horizon, self.actions.coordinates.size)
 
         check_names("absent", control.absent, spec.names)
+        if needed := set(control.absent) & set(self.actions.anchor_inputs):
+            raise CfgPolicyError(f"Cannot do without {sorted(needed)}: the actions are relative to it.")
         self.inputs = [item for item in spec.inputs if item.name not in control.absent]
         self.names = spec.names
         hidden = frozenset(control.absent)
@@ -96,10 +99,13 @@ class Planner(nn.Module):
         self.signature = repr((rows, sorted(control.absent), self.guided_times, self.steps, self.noise_shape))
         self.training = False
 
-    def forward(self, weights: Tensor, noise: Tensor, *values: Tensor) -> Tensor:
+    def forward(
+        self, weights: Tensor, noise: Tensor, prefix: Tensor, committed: Tensor, *values: Tensor
+    ) -> Tensor:
         """-> actions (batch, horizon, action) in the robot's units.
 
         weights (passes,); noise (batch, *noise_shape); per present input, (batch, frames, *shape).
+        The first `committed` (batch,) rows of `prefix` (batch, horizon, action) are kept, and continued.
         """
         batch, _, horizon, _ = noise.shape
         given = {item.name: value for item, value in zip(self.inputs, values, strict=True)}
@@ -112,22 +118,37 @@ class Planner(nn.Module):
         tokens = self.network.drop(encoded, self.dropped[:, None].expand(-1, batch, -1))
         context = self.network.prepare(tokens.flatten(0, 1))
 
-        def times(t: float) -> Tensor:
-            return torch.full((1, horizon), t, device=noise.device)
+        anchor = self.actions.anchor(given)
+        low, high = self.actions.bounds()
+        places = torch.arange(horizon, device=noise.device)
+        kept = places < committed[:, None]
+        passes = len(weights)
+        told = torch.cat([kept & (places < self.longest_prefix)] * passes)
+        clean = torch.cat([self.actions.encode(prefix, anchor).clamp(low, high)] * passes)
 
-        def predict(x: Tensor, t: float, context: Tensor = context) -> Tensor:
-            return self.process.predict(self.network.backbone(x, times(t), context), x, times(t))
+        def continuing(x: Tensor, t: float) -> tuple[Tensor, Tensor]:
+            """x and a time per action. Committed actions are data, at t = 1, in every pass."""
+            if not self.longest_prefix:
+                return x, torch.full((1, horizon), t, device=noise.device)
+            rows = x.shape[0]
+            return torch.where(told[:rows, :, None], clean[:rows], x), torch.where(told[:rows], 1.0, t)
+
+        def predict(x: Tensor, t: float) -> Tensor:
+            x, times = continuing(x, t)
+            return self.process.predict(self.network.backbone(x, times, context[: x.shape[0]]), x, times)
 
         def log_likelihood(x: Tensor, t: float) -> Tensor:
             assert self.network.classifier is not None
-            signal, _ = self.process.levels(times(t))
-            return self.network.classifier(x, times(t), signal, tokens[0]).gather(1, given[self.label])[:, 0]
+            x, times = continuing(x, t)
+            signal, _ = self.process.levels(times)
+            return self.network.classifier(x, times, signal, tokens[0]).gather(1, given[self.label])[:, 0]
 
         mixed = guided(predict, weights)
         if self.steering:
             mixed = classifier_guided(mixed, log_likelihood, self.steering, self.process)
 
         def field(x: Tensor, t: float) -> Tensor:
-            return mixed(x, t) if t in self.guided_times else predict(x, t, context[:batch])
+            return mixed(x, t) if t in self.guided_times else predict(x, t)
 
-        return self.actions.restore(self.process.sample(field, noise, self.steps, *self.actions.bounds()))
+        actions = self.actions.decode(self.process.sample(field, noise, self.steps, low, high), anchor)
+        return torch.where(kept[..., None], prefix, actions)

@@ -1,10 +1,9 @@
 """The policy: a network with its scaling, its spec and its controller defaults."""
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import fields, replace
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,11 +14,13 @@ from cfg_policy.files import PathLike
 from cfg_policy.networks.network import Network
 from cfg_policy.networks.pretrained import Pretrained, TextEncoder
 from cfg_policy.policy import file
+from cfg_policy.policy.actions import ActionSpace
+from cfg_policy.policy.description import Description
 from cfg_policy.policy.observations import as_array, locate
 from cfg_policy.policy.planner import Planner
-from cfg_policy.policy.reader import Reader, check_finite
-from cfg_policy.policy.scaling import Scaler, Standardiser
-from cfg_policy.settings import ControlSettings, Guidance, PolicySettings, check_range
+from cfg_policy.policy.reader import check_finite
+from cfg_policy.policy.scaling import Standardiser
+from cfg_policy.settings import Guidance, PolicySettings, check_range
 from cfg_policy.spec import Input, Selector, Spec, flatten
 
 
@@ -30,30 +31,40 @@ def noise_generator(seed: int | None) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(0xAC7,)))
 
 
-class Policy(nn.Module):
+class Request(NamedTuple):
+    """All that one batch of plans depends on."""
+
+    noise: np.ndarray  # (batch, draws, horizon, size)
+    prefix: np.ndarray  # (batch, horizon, action)
+    committed: np.ndarray  # (batch,): how many rows of the prefix count
+    values: list[np.ndarray]  # per input, (batch, frames, *shape), as its reader gives it
+
+
+def _numbers(given: Any, name: str) -> np.ndarray:
+    values = np.atleast_1d(as_array(given, name))
+    if values.dtype.kind not in "iuf":
+        raise CfgPolicyError(f"{name} must hold numbers, not values of type {values.dtype}.")
+    check_finite(values, name)
+    return values
+
+
+class Policy(nn.Module, Description):
     """Raw observations in, actions in the robot's units out."""
 
     def __init__(self, spec: Spec, settings: PolicySettings, pretrained: Pretrained | None = None) -> None:
-        super().__init__()
-        self.spec, self.settings = spec, settings
-        self.control = ControlSettings()
-        self.env_map: dict[str, str] = {}
-        self.action_bounds: tuple[list[float], list[float]] | None = None
+        nn.Module.__init__(self)
+        Description.__init__(self, spec)
+        self.settings = settings
         self.pretrained = pretrained or Pretrained()
         reads_text = any(item.kind == "text" for item in spec.inputs)
         self.text_encoder = TextEncoder(settings.text_encoder, self.pretrained) if reads_text else None
-        keys = [item.selector.key for item in spec.inputs if not item.is_goal]
-        self.readers = {
-            item.name: Reader(item, self.text_encoder, keys.count(item.selector.key) > 1)
-            for item in spec.inputs
-        }
-        self.actions = Scaler(spec.action_size)
+        self.actions = ActionSpace(spec)
         self.standardisers = nn.ModuleList(Standardiser(item, settings) for item in spec.inputs).eval()
         examples = [
             standardise(self.blank(item, batch=2))
             for item, standardise in zip(spec.inputs, self.standardisers, strict=True)
         ]
-        self.network = Network(spec, settings, examples, self.pretrained)
+        self.network = Network(spec, self.actions.coordinates.size, settings, examples, self.pretrained)
         self.eval()
 
     @property
@@ -69,27 +80,9 @@ class Policy(nn.Module):
     def blank_arguments(self, planner: Planner, batch: int) -> tuple[Tensor, ...]:
         """Arguments of the planner's shapes, to trace or capture it with."""
         values = (self.blank(item, batch) for item in planner.inputs)
-        return torch.from_numpy(planner.weights), torch.zeros(batch, *planner.noise_shape), *values
-
-    def fit_scaling(self, values: Sequence[np.ndarray], actions: np.ndarray) -> None:
-        """Per input (steps, *shape), as its reader gives it; actions (steps, action)."""
-        self.actions.fit(actions)
-        for standardiser, input_values in zip(self.standardisers, values, strict=True):
-            cast(Standardiser, standardiser).fit(input_values)
-
-    def control_with(self, **overrides: Any) -> ControlSettings:
-        """The controller defaults, with those overrides that are not None."""
-        known = [setting.name for setting in fields(ControlSettings)]
-        if unknown := [name for name in overrides if name not in known]:
-            raise CfgPolicyError(f"{unknown} is not among the control settings: {known}.")
-        given = {name: value for name, value in overrides.items() if value is not None}
-        if "classifier_guidance" in given:  # it takes the place of a stored scale, not a place on top of it
-            given.setdefault("guidance", 1.0)
-        if isinstance(given.get("absent"), str):
-            given["absent"] = [given["absent"]]
-        if isinstance(stored := self.control.guidance, dict) and "absent" in given:
-            given.setdefault("guidance", {key: stored[key] for key in stored if key not in given["absent"]})
-        return replace(self.control, **given)
+        noise, committed = torch.zeros(batch, *planner.noise_shape), torch.zeros(batch, dtype=torch.int64)
+        prefix = torch.zeros(batch, self.spec.horizon, self.spec.action_size)
+        return torch.from_numpy(planner.weights), noise, prefix, committed, *values
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -104,6 +97,11 @@ class Policy(nn.Module):
             if was_training:
                 self.train()
 
+    def embed(self, texts: np.ndarray) -> np.ndarray:
+        """Strings (...) -> their embeddings (..., size)."""
+        assert self.text_encoder is not None
+        return np.stack([self.text_encoder(text).numpy() for text in texts.flat]).reshape(*texts.shape, -1)
+
     def plan(
         self,
         observations: Any,
@@ -111,32 +109,57 @@ class Policy(nn.Module):
         steps: int | None = None,
         seed: int | None = None,
         noise: Any = None,
+        prefix: Any = None,
         **control: Any,
     ) -> np.ndarray:
         """Plan in eager PyTorch: (batch, history, ...) per key -> (batch, horizon, action).
 
         Labels, text and goals may leave out the history axis. `noise` (batch, horizon, action) is where
-        sampling starts; `seed` gives whatever noise is not given. Other keywords are control settings.
+        sampling starts; `seed` gives whatever noise is not given. The plan begins with the committed actions
+        in `prefix` (batch, length, action), and continues them. Other keywords are control settings.
         """
         planner = Planner(self, self.control_with(guidance=guidance, steps=steps, **control))
-        flat = flatten(observations)
+        return self.run(
+            planner, self.arguments(planner, self.request(planner, observations, seed, noise, prefix))
+        )
+
+    def request(
+        self, planner: Planner, observations: Any, seed: int | None, noise: Any, prefix: Any
+    ) -> Request:
+        """`plan`'s arguments, checked and read."""
+        flat, spec = flatten(observations), self.spec
         places = locate(planner.inputs, flat, self.env_map)
         values = [self._read_history(item, flat, places[item.name]) for item in planner.inputs]
         batches = {item.name: len(value) for item, value in zip(planner.inputs, values, strict=True)}
         if noise is not None:
-            noise = as_array(noise, "noise")
+            noise = _numbers(noise, "noise")
             chunk = planner.noise_shape[1:]
-            if noise.shape[1:] != chunk:
+            if noise.shape[1:] not in (chunk, planner.noise_shape):
                 raise CfgPolicyError(f"noise must be (batch, {chunk[0]}, {chunk[1]}), not {noise.shape}.")
-            check_finite(noise, "noise")
             batches["noise"] = len(noise)
+        if prefix is not None:
+            prefix = _numbers(prefix, "prefix")
+            if prefix.ndim != 3 or prefix.shape[1] > spec.horizon or prefix.shape[2] != spec.action_size:
+                raise CfgPolicyError(
+                    f"prefix must be (batch, at most {spec.horizon}, {spec.action_size}), not {prefix.shape}."
+                )
+            batches["prefix"] = len(prefix)
         if len(set(batches.values())) > 1:
             raise CfgPolicyError(f"The batch sizes differ: {batches}.")
-        shape = (max(batches.values(), default=1), *planner.noise_shape)
-        draws = noise_generator(seed).standard_normal(shape, dtype=np.float32)
+        batch = max(batches.values(), default=1)
+        draws = noise_generator(seed).standard_normal((batch, *planner.noise_shape), dtype=np.float32)
         if noise is not None:
-            draws[:, 0] = noise
-        return self.run(planner, [planner.weights, draws, *values])
+            draws[:, : noise.shape[1] if noise.ndim == 4 else 1] = noise.reshape(batch, -1, *draws.shape[2:])
+        padded, length = np.zeros((batch, spec.horizon, spec.action_size), np.float32), 0
+        if prefix is not None:
+            length = prefix.shape[1]
+            padded[:, :length] = prefix
+        return Request(draws, padded, np.full(batch, length), values)
+
+    def arguments(self, planner: Planner, request: Request) -> list[np.ndarray]:
+        """What the planner, or a graph made from it, is called with."""
+        values = [self.embed(value) if value.dtype == object else value for value in request.values]
+        return [planner.weights, request.noise, request.prefix, request.committed, *values]
 
     def run(self, planner: Planner, arguments: list[np.ndarray]) -> np.ndarray:
         """The eager runtime: the planner's arguments -> (batch, horizon, action)."""
@@ -166,6 +189,7 @@ class Policy(nn.Module):
             self.env_map,
             self.action_bounds,
             self.pretrained.blueprints,
+            self.demonstrated,
         )
         file.write(path, header, self.state_dict())
 
@@ -186,5 +210,5 @@ class Policy(nn.Module):
                 raise CfgPolicyError(f"{path} is damaged: the tensor '{name}' holds a NaN.")
         policy.load_state_dict(tensors)
         policy.control, policy.env_map = header.control, header.env_map
-        policy.action_bounds = header.action_bounds
+        policy.action_bounds, policy.demonstrated = header.action_bounds, header.demonstrated
         return policy

@@ -7,7 +7,6 @@ import torch
 from torch.nn import functional
 
 from cfg_policy.errors import CfgPolicyError
-from cfg_policy.networks.pretrained import TextEncoder
 from cfg_policy.spec import Input, Selector
 
 LARGEST = float(np.finfo(np.float32).max)
@@ -38,16 +37,20 @@ def picture_shape(shape: tuple[int, ...]) -> tuple[int, ...] | None:
 class Reader:
     """Checks one input and converts it. The result never shares memory with the caller's array."""
 
-    def __init__(self, item: Input, text_encoder: TextEncoder | None, shares_key: bool) -> None:
+    def __init__(self, item: Input, shares_key: bool = False) -> None:
         self.shares_key = shares_key  # with another input, so that the key must come whole
-        self.item, self.text_encoder = item, text_encoder
+        self.item = item
+        self.reads_strings = item.kind == "text" or any(isinstance(value, str) for value in item.classes)
+        self.dtype = np.dtype(
+            {"image": np.uint8, "label": np.int64, "text": object}.get(item.kind, np.float32)
+        )
         self.columns = item.selector.columns(item.source_shape[0]) if item.selector.pieces else None
 
     def __call__(self, values: np.ndarray, place: Selector) -> np.ndarray:
         """(count, *raw shape), as found under `place.key` -> (count, *network shape)."""
         item = self.item
-        if values.dtype.kind not in ("USOT" if item.kind == "text" else "biuf"):
-            needs = "strings" if item.kind == "text" else "numbers"
+        if values.dtype.kind not in ("USOT" if self.reads_strings else "biuf"):
+            needs = "strings" if self.reads_strings else "numbers"
             raise CfgPolicyError(f"'{item.name}' must hold {needs}, not values of type {values.dtype}.")
         if place.pieces and values.ndim == 2:
             values = values[:, place.columns(values.shape[1])]
@@ -59,6 +62,12 @@ class Reader:
                     f"A step of '{item.selector.key}' has shape {values.shape[1:]}, not {item.source_shape}."
                 )
         return getattr(self, f"_{item.kind}")(values)
+
+    def unread(self, values: np.ndarray) -> np.ndarray:
+        """What was read -> raw values that, under the input's name, read as the same again."""
+        if self.item.kind == "label":
+            return np.array(self.item.classes)[values]
+        return values.astype(np.int32) if self.item.kind == "depth" and self.item.integer else values
 
     def _wrong_shape(self, values: np.ndarray) -> CfgPolicyError:
         expected = (len(self.columns),) if self.columns else self.item.source_shape
@@ -78,24 +87,24 @@ class Reader:
     def _single(self, values: np.ndarray) -> list:
         if values.size != len(values):
             raise self._wrong_shape(values)
-        return values.reshape(-1).tolist()
+        singles = [value.decode() if isinstance(value, bytes) else value for value in values.ravel().tolist()]
+        if self.reads_strings and not all(isinstance(value, str) for value in singles):
+            raise CfgPolicyError(f"'{self.item.name}' must hold strings.")
+        return singles
 
     def _label(self, values: np.ndarray) -> np.ndarray:
         check_finite(values, self.item.name)
         labels, classes = self._single(values), self.item.classes
         if unknown := set(labels) - set(classes):
+            what, kind = ("free wording", "text") if self.reads_strings else ("a quantity", "vector")
             raise CfgPolicyError(
-                f"The label '{self.item.name}' is {min(unknown)}, but training saw only {list(classes)}. "
-                "If it is a quantity, train with its kind set to vector in policy.kinds."
+                f"The label '{self.item.name}' is {min(unknown)!r}, but training saw only {list(classes)}. "
+                f"If it is {what}, train with its kind set to {kind} in policy.kinds."
             )
         return np.searchsorted(classes, labels).astype(np.int64)
 
     def _text(self, values: np.ndarray) -> np.ndarray:
-        assert self.text_encoder is not None
-        texts = [text.decode() if isinstance(text, bytes) else text for text in self._single(values)]
-        if not all(isinstance(text, str) for text in texts):
-            raise CfgPolicyError(f"'{self.item.name}' must hold strings.")
-        return np.stack([self.text_encoder(text).numpy() for text in texts])
+        return np.array(self._single(values), dtype=object)
 
     def _pictures(self, values: np.ndarray) -> np.ndarray:
         """-> (count, rows, columns, channels), at the recorded size or at the network's."""

@@ -1,10 +1,13 @@
 """Between the robot's units and the network's. The statistics are buffers, so the policy file has them."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from cfg_policy.networks.cameras import crop
+from cfg_policy.policy.rotations import Coordinates
 from cfg_policy.settings import PolicySettings
 from cfg_policy.spec import Input
 
@@ -24,10 +27,15 @@ class Scaler(nn.Module):
         for name, value in {"mean": 0.0, "std": 1.0, "low": -1.0, "high": 1.0}.items():
             self.register_buffer(name, torch.full((size,), value))
 
-    def fit(self, values: np.ndarray) -> None:
-        """values (count, size)."""
-        low, high = values.min(0), values.max(0)
-        mean, std = values.mean(0, dtype=np.float64), values.std(0, dtype=np.float64)
+    def fit(self, blocks: Iterable[Tensor]) -> None:
+        """Blocks (..., size), taken one at a time so that they need not fit in memory together."""
+        rows = (block.reshape(-1, block.shape[-1]).numpy() for block in blocks)
+        figures = [
+            (np.full(r.shape[1], len(r)), r.min(0), r.max(0), r.mean(0, float), r.var(0, float)) for r in rows
+        ]
+        counts, lows, highs, means, variances = np.array(figures).swapaxes(0, 1)
+        low, high, mean = lows.min(0), highs.max(0), np.average(means, 0, counts)
+        std = np.sqrt(np.average(variances + (means - mean) ** 2, 0, counts))
         # A column that barely moves, next to both its own value and its neighbours, holds sensor noise.
         # Scaling that up to unit size would turn any later drift into a shock.
         std = np.maximum(std, np.minimum(0.01 * np.abs(mean), 0.05 * std.max()))
@@ -53,15 +61,18 @@ class Standardiser(nn.Module):
     def __init__(self, item: Input, settings: PolicySettings) -> None:
         super().__init__()
         self.item, self.share, self.noise = item, settings.crop, settings.input_noise
-        self.scaler = Scaler(item.shape[-1]) if item.kind in ("vector", "depth") else None
+        self.scaler = None
+        if item.kind in ("vector", "depth"):
+            self.coordinates = Coordinates(item.shape[-1], item.rotations)
+            self.scaler = Scaler(self.coordinates.size)
 
-    def fit(self, values: np.ndarray) -> None:
-        """values (steps, *shape)."""
+    def fit(self, blocks: Iterable[Tensor]) -> None:
+        """Blocks (steps, *shape). Pictures and labels need no statistics, so theirs are never read."""
         if self.scaler is not None:
-            self.scaler.fit(values.reshape(-1, values.shape[-1]))
+            self.scaler.fit(map(self.coordinates, blocks))
 
     def forward(self, values: Tensor) -> Tensor:
-        """(batch, frames, *shape) -> the same, less a camera's cropped border."""
+        """(batch, frames, *shape) -> the same, less a camera's border and with rotations unwound."""
         if self.item.is_camera:
             values = crop(values, self.share, at_random=self.training)
         if self.item.kind == "image":
@@ -69,7 +80,7 @@ class Standardiser(nn.Module):
         if self.scaler is None:
             return values
         low, high = self.scaler.bounds()
-        values = self.scaler(values).clamp(low - MARGIN, high + MARGIN)
+        values = self.scaler(self.coordinates(values)).clamp(low - MARGIN, high + MARGIN)
         if self.training and self.noise and self.item.kind == "vector":
             # Each frame gets its own, so that the policy cannot get by on extrapolating its last motion.
             values = values + self.noise * torch.randn_like(values)

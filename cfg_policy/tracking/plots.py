@@ -8,12 +8,23 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from cfg_policy.evaluation.results import Result, guidance_label
+from cfg_policy.files import atomic
 
-COLOURS = {True: "#0072b2", False: "#d55e00", None: "#555555"}  # by an episode's success
+BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#555555"
+COLOURS = {True: BLUE, False: ORANGE, None: GREY}  # by an episode's success
+
+
+def plain(text: str) -> str:
+    return text.replace("$", r"\$")  # a user's name for something is not a formula
+
+
+def save(figure: Figure, path: Path) -> None:
+    with atomic(path) as draft:
+        figure.savefig(draft, dpi=100)
 
 
 def _label(result: Result) -> str:
-    return guidance_label(result.guidance).replace("$", r"\$")  # an input's name is not a formula
+    return plain(guidance_label(result.guidance))
 
 
 def plot_sweep(sweep: Sequence[Result], chosen: Result, path: Path) -> None:
@@ -30,7 +41,7 @@ def plot_sweep(sweep: Sequence[Result], chosen: Result, path: Path) -> None:
     axes.set_ylabel("mean return" if chosen.success_rate is None else "success (%), 95% interval")
     axes.set_title(f"{chosen.episodes} selection episodes each")
     axes.margins(x=0.15)
-    figure.savefig(path, dpi=120)
+    save(figure, path)
 
 
 def plot_paths(
@@ -53,4 +64,4 @@ def plot_paths(
     if bundles[0].successes is not None:
         lines = [Line2D([], [], color=COLOURS[success]) for success in (True, False)]
         figure.legend(lines, ["success", "failure"], loc="outside lower center", ncols=2, frameon=False)
-    figure.savefig(path, dpi=100)
+    save(figure, path)

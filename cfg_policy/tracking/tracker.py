@@ -9,6 +9,7 @@ from typing import Any
 
 import wandb
 
+from cfg_policy.evaluation.offline_report import OfflineReport
 from cfg_policy.evaluation.results import Result, guidance_label
 from cfg_policy.log import log
 from cfg_policy.settings import WandbSettings
@@ -56,6 +57,14 @@ class Tracker:
         rows = [[guidance_label(result.guidance), *_figures(result).values()] for result in sweep]
         self.run.log({"sweep/table": wandb.Table(["guidance", *_figures(sweep[0])], rows)})
         self.log_picture("sweep/picture", picture)
+
+    def log_offline(self, step: int, report: OfflineReport, picture: Path) -> None:
+        errors = {
+            f"offline/error_{name.replace(' ', '_')}": report.overall(e) for name, e in report.errors.items()
+        }
+        growths = {f"offline/shuffled/{name}": growth for name, growth in report.growth.items() if growth}
+        self.log(step, errors | growths | {"offline/leaves_start": report.leaves_start["policy"]})
+        self.log_picture("offline/picture", picture)
 
     def log_picture(self, name: str, path: Path) -> None:
         self.run.log({name: wandb.Image(str(path))})

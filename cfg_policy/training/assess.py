@@ -3,9 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
-from cfg_policy.control.controller import action_bounds, queue_length
+import numpy as np
+
+from cfg_policy.control.controller import action_bounds
+from cfg_policy.control.timeline import Timeline
+from cfg_policy.data.episodes import Demos
 from cfg_policy.errors import CfgPolicyError
 from cfg_policy.evaluation.fleet import Fleet
+from cfg_policy.evaluation.offline import evaluate_offline
+from cfg_policy.evaluation.offline_report import OfflineReport
 from cfg_policy.evaluation.results import Result, best, write_results
 from cfg_policy.evaluation.rollouts import roll_out, traced, video_paths
 from cfg_policy.log import log
@@ -15,6 +21,7 @@ from cfg_policy.policy.policy import Policy
 from cfg_policy.settings import SELECTION_SEED, Guidance, RunSettings
 from cfg_policy.spec import Selector, check_names
 from cfg_policy.tracking.plots import plot_paths, plot_sweep
+from cfg_policy.tracking.sheets import plot_offline
 from cfg_policy.tracking.tracker import Tracker
 from cfg_policy.training.folder import RunFolder
 
@@ -34,7 +41,7 @@ def candidates(settings: RunSettings) -> list[Guidance]:
 def rehearse(policy: Policy, settings: RunSettings, fleet: Fleet | None) -> None:
     """Find, before training, each mistake in the settings that would otherwise show only after it."""
     planner = Planner(policy, policy.control)
-    queue_length(policy.spec.horizon, policy.control.replan_every, policy.control.lead)
+    Timeline(policy.spec, policy.control, 1, 0)
     if fleet is None:
         return
     for guidance in candidates(settings):
@@ -59,19 +66,33 @@ def rehearse(policy: Policy, settings: RunSettings, fleet: Fleet | None) -> None
 
 def _check_action_units(policy: Policy, fleet: Fleet) -> None:
     low, high = action_bounds(policy, fleet.action_space)
-    least, most = policy.actions.low.numpy(), policy.actions.high.numpy()
+    least, most = (limit.numpy() for limit in policy.actions.limits())
     ranges = (
         f"The demonstrated actions run from {least} to {most}, and the environment's from {low} to {high}."
     )
     if (least > high).any() or (most < low).any():
         raise CfgPolicyError(f"{ranges} Are they in the same units?")
-    if (most.clip(low, high) - least.clip(low, high) < 0.5 * (most - least)).any():
+    if ((most.clip(low, high) - least.clip(low, high) < 0.5 * (most - least)) & np.isfinite(most)).any():
         log.warning(f"{ranges} Most of that range will be cut off.")
 
 
 def _roll_out(policy: Policy, fleet: Fleet, seeds: range, settings: RunSettings, **options: Any) -> Result:
-    device = None if settings.trainer.accelerator == "auto" else settings.trainer.accelerator
-    return roll_out(policy, fleet, seeds, settings.evaluation.max_steps, device=device, **options)
+    return roll_out(policy, fleet, seeds, settings.evaluation.max_steps, device=_device(settings), **options)
+
+
+def _device(settings: RunSettings) -> str | None:
+    return None if settings.trainer.accelerator == "auto" else settings.trainer.accelerator
+
+
+def replay(
+    policy: Policy, demos: Demos, settings: RunSettings, folder: RunFolder, tracker: Tracker
+) -> OfflineReport:
+    report = evaluate_offline(policy, demos, device=_device(settings))
+    log.info(report)
+    write_results(folder.offline, [report])
+    plot_offline(report, folder.offline_picture)
+    tracker.log_offline(settings.steps, report, folder.offline_picture)
+    return report
 
 
 def choose_guidance(

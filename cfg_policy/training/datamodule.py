@@ -4,8 +4,7 @@ import math
 import os
 import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import lightning
@@ -14,33 +13,22 @@ import torch
 from torch import Tensor
 
 from cfg_policy.data.describe import describe
-from cfg_policy.data.episodes import Demos, Episode, read_actions
+from cfg_policy.data.episodes import Episode, as_demos
+from cfg_policy.data.opening import open_demos
+from cfg_policy.data.sensors import choose_sensors
+from cfg_policy.data.split import hold_out
+from cfg_policy.data.statistics import fit_statistics
 from cfg_policy.data.windows import Windows
-from cfg_policy.data.zarr_reader import open_demos
 from cfg_policy.errors import CfgPolicyError
 from cfg_policy.files import PathLike
 from cfg_policy.policy.policy import Policy
 from cfg_policy.settings import PolicySettings, check_range
-from cfg_policy.spec import flatten
 
 
 class Batch(NamedTuple):
     observations: list[Tensor]  # per input, (batch, frames, *shape)
     actions: Tensor  # (batch, horizon, action), in the robot's units
     seed: int  # for the step's noise, dropout and augmentation
-
-
-def as_demos(episodes: Iterable[Episode]) -> Demos:
-    """Checked, and with flat keys as a store has them."""
-    if not isinstance(episodes, Demos):
-        flat = []
-        for number, episode in enumerate(episodes):
-            actions = read_actions(episode, number)
-            flat.append(replace(episode, observations=flatten(episode.observations), actions=actions))
-        episodes = Demos(flat)
-    if not episodes:
-        raise CfgPolicyError("There are no episodes to train on.")
-    return episodes
 
 
 class DemoDataModule(lightning.LightningDataModule):
@@ -55,25 +43,45 @@ class DemoDataModule(lightning.LightningDataModule):
         settings: PolicySettings | dict[str, Any] | None = None,
         batch_size: int | None = None,
         seed: int = 0,
+        validation: float = 0.0,
     ) -> None:
         super().__init__()
         check_range(1, batch_size=batch_size)
-        episodes = open_demos(demos) if isinstance(demos, str | os.PathLike) else as_demos(demos)
+        check_range(0, 0.9, validation=validation)
+        self.demos = as_demos(open_demos(demos) if isinstance(demos, str | os.PathLike) else demos)
         settings = settings if isinstance(settings, PolicySettings) else PolicySettings(**settings or {})
+        if settings.inputs is None:
+            settings = choose_sensors(self.demos).applied_to(settings)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            self.policy = Policy(describe(episodes, settings), settings)
-        self.windows = Windows(episodes, self.policy)
-        self.policy.fit_scaling(
-            [values.numpy() for values in self.windows.values], self.windows.actions.numpy()
-        )
+            self.policy = Policy(describe(self.demos, settings), settings)
+        self.windows = Windows(self.demos, self.policy)
         self.batch_size = batch_size or (128 if self.policy.spec.has_camera else 1024)
         self.seed = seed
 
+        self.held_out = hold_out(self.demos, self.windows, validation)  # per episode
+        self.rows = np.flatnonzero(~self.held_out[self.windows.episode])
+        weights = np.array([episode.weight for episode in self.demos])[self.windows.episode[self.rows]]
+        self.chances = weights.cumsum() / weights.sum() if np.ptp(weights) else None
+        fit_statistics(self.policy, self.windows, self.rows)
+        digests = {
+            episode.digest for episode, held in zip(self.demos, self.held_out, strict=True) if not held
+        }
+        self.policy.demonstrated.episodes = sorted(digests)
+
     def batch(self, number: int, rank: int = 0) -> Batch:
         rng = np.random.default_rng([self.seed, number, rank])
-        rows = torch.from_numpy(rng.integers(len(self.windows), size=self.batch_size))
-        return Batch(*self.windows[rows], seed=int(rng.integers(2**63)))
+        if self.chances is None:
+            drawn = rng.integers(len(self.rows), size=self.batch_size)
+        else:
+            drawn = self.chances[:-1].searchsorted(rng.random(self.batch_size))
+        return Batch(*self.windows[self.rows[drawn]], seed=int(rng.integers(2**63)))
+
+    def validation_batch(self) -> Batch | None:
+        """Windows spread evenly over the held-out episodes, and always the same."""
+        rows = np.flatnonzero(self.held_out[self.windows.episode])
+        spread = np.linspace(0, len(rows) - 1, 2 * self.batch_size).astype(int)
+        return Batch(*self.windows[rows[spread]], seed=0) if len(rows) else None
 
     def train_dataloader(self) -> "Batches":
         assert self.trainer is not None
@@ -81,8 +89,10 @@ class DemoDataModule(lightning.LightningDataModule):
 
     @cached_property
     def checksums(self) -> list[int]:
-        arrays = [self.windows.last, self.windows.actions, *self.windows.values]
-        return [zlib.crc32(array.numpy().data) for array in arrays]
+        windows = self.windows
+        arrays = [[windows.last], [windows.actions], *map(windows.blocks, windows.spec.names)]
+        arrays += [] if self.chances is None else [[self.chances]]
+        return [reduce(lambda before, block: zlib.crc32(block.data, before), blocks, 0) for blocks in arrays]
 
     def state_dict(self) -> dict[str, Any]:
         return {"checksums": self.checksums}
@@ -102,7 +112,7 @@ class Batches:
         trainer = self.trainer
         if trainer.max_steps > 0 and trainer.max_epochs in (None, -1):
             return trainer.max_steps * trainer.accumulate_grad_batches
-        return math.ceil(len(self.data.windows) / (self.data.batch_size * trainer.world_size))
+        return math.ceil(len(self.data.rows) / (self.data.batch_size * trainer.world_size))
 
     def __iter__(self) -> Iterator[Batch]:
         first = self.trainer.global_step * self.trainer.accumulate_grad_batches

@@ -16,7 +16,7 @@ from cfg_policy.files import atomic
 from cfg_policy.log import log
 from cfg_policy.settings import RunSettings, TrainerSettings
 from cfg_policy.tracking.tracker import Tracker
-from cfg_policy.training.datamodule import DemoDataModule
+from cfg_policy.training.datamodule import Batch, DemoDataModule
 from cfg_policy.training.module import PolicyModule
 from cfg_policy.training.optimizer import has_bf16
 
@@ -24,8 +24,8 @@ from cfg_policy.training.optimizer import has_bf16
 class Progress(lightning.Callback):
     """Shows and logs the mean losses since the last report."""
 
-    def __init__(self, tracker: Tracker, every: int) -> None:
-        self.tracker, self.every = tracker, every
+    def __init__(self, tracker: Tracker, settings: TrainerSettings, held_out: Batch | None) -> None:
+        self.tracker, self.every, self.held_out = tracker, settings.log_every, held_out
         self.recent: list[dict[str, torch.Tensor]] = []
 
     def on_train_start(self, trainer: lightning.Trainer, module: lightning.LightningModule) -> None:
@@ -37,7 +37,7 @@ class Progress(lightning.Callback):
             mininterval=0.5,
         )
 
-    def on_train_batch_end(self, trainer: lightning.Trainer, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: lightning.Trainer, module: Any, *_: Any) -> None:
         self.bar.update()
         self.recent.append(dict(trainer.callback_metrics))
         step = trainer.global_step
@@ -47,6 +47,8 @@ class Progress(lightning.Callback):
             }
             self.recent.clear()
             self.bar.set_postfix(loss=f"{means['train/loss']:.4f}", refresh=False)
+            if self.held_out and (step % (5 * self.every) == 0 or step == trainer.max_steps):
+                means["validation/loss"] = module.held_out_loss(self.held_out)
             rate = trainer.optimizers[0].param_groups[0]["lr"]
             self.tracker.log(step, means | {"train/learning_rate": rate})
 
@@ -108,7 +110,7 @@ def fit(
         enable_progress_bar=False,
         enable_model_summary=False,
         callbacks=[
-            Progress(tracker, settings.trainer.log_every),
+            Progress(tracker, settings.trainer, data.validation_batch()),
             Checkpoints(checkpoint, settings.trainer.checkpoint_every),
         ],
     )

@@ -9,10 +9,9 @@ from cfg_policy.errors import CfgPolicyError
 from cfg_policy.files import POLICY_FILE, PathLike, atomic
 from cfg_policy.settings import RunSettings
 from cfg_policy.spec import flatten
-from cfg_policy.training.recipes import as_plain, load_settings
+from cfg_policy.training.recipes import HEADING, HEADING_START, as_plain, load_settings
 
-HEADING = "# The settings of a cfg-policy run. This file is also a recipe.\n"
-SHAPES_TRAINING = ("policy", "optimizer", "batch_size", "seed", "record")
+SHAPES_TRAINING = ("policy", "optimizer", "batch_size", "seed", "record", "data", "validation")
 
 
 class RunFolder:
@@ -25,6 +24,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.results, self.sweep = path / "results.json", path / "sweep.json"
         self.sweep_picture, self.paths_picture = path / "sweep.png", path / "trajectories.png"
+        self.offline, self.offline_picture = path / "offline.json", path / "offline.png"
         self.videos = path / "videos"
 
     @classmethod
@@ -33,7 +33,10 @@ class RunFolder:
 
     @property
     def holds_run(self) -> bool:
-        return self.config.is_file() and self.config.read_text("utf-8").startswith(HEADING)
+        return self.config.is_file() and self.config.read_bytes().startswith(HEADING_START.encode())
+
+    def settings(self) -> RunSettings | None:
+        return load_settings(self.config, {}) if self.holds_run else None
 
     def check(self, settings: RunSettings, resume: bool, overwrite: bool) -> None:
         """Refuse, before any work, a folder that this run may not use."""
@@ -41,7 +44,7 @@ class RunFolder:
             raise CfgPolicyError("Ask either to resume or to overwrite, not both.")
         if self.path.is_file():
             raise CfgPolicyError(f"{self.path} is a file. Give a folder for the run.")
-        before = load_settings(self.config, {}) if self.holds_run else None
+        before = self.settings()
         needed = [] if before else [self.config, *self._outputs()]
         if settings.records and not (before and before.records):
             needed.append(self.demos)
@@ -66,8 +69,13 @@ class RunFolder:
             draft.write_text(HEADING + yaml.safe_dump(as_plain(settings), sort_keys=False), "utf-8")
 
     def _outputs(self) -> list[Path]:
-        pictures = [self.sweep_picture, self.paths_picture, *self.videos.glob("seed-*.mp4")]
-        return [self.policy, self.checkpoint, self.metrics, self.results, self.sweep, *pictures]
+        pictures = [
+            self.sweep_picture,
+            self.paths_picture,
+            self.offline_picture,
+            *self.videos.glob("seed-*.mp4"),
+        ]
+        return [self.policy, self.checkpoint, self.metrics, self.results, self.sweep, self.offline, *pictures]
 
 
 def recipe_for(recipe: PathLike | None, out: PathLike | None, resume: bool) -> PathLike | None:

@@ -15,6 +15,8 @@ from cfg_policy.settings import OptimizerSettings
 from cfg_policy.training.datamodule import Batch
 from cfg_policy.training.optimizer import build_optimizer, rate_factor
 
+PREFIX_SHARE = 0.3  # of the examples
+
 
 class PolicyModule(lightning.LightningModule):
     """Trains a policy under observation dropout, and keeps the weight average that is used to act."""
@@ -30,8 +32,10 @@ class PolicyModule(lightning.LightningModule):
         self.trained = _trained(policy)
         self.average = nn.ParameterList(nn.Parameter(w.detach().clone(), False) for w in self.trained)
         self.register_buffer("rates", torch.tensor([item.dropout for item in policy.spec.inputs]), False)
-        nearness = self.settings.discount ** torch.arange(float(policy.spec.horizon))[:, None]
-        self.register_buffer("nearness", nearness / nearness.mean(), False)
+        # Row d weighs the actions after a prefix of d: nothing on the prefix, then less and less.
+        ahead = torch.arange(float(policy.spec.horizon)) - torch.arange(policy.spec.prefix + 1)[:, None]
+        nearness = torch.where(ahead < 0, 0, self.settings.discount**ahead)
+        self.register_buffer("nearness", nearness / nearness.mean(1, keepdim=True), False)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         policy, network = self.policy, self.policy.network
@@ -40,12 +44,16 @@ class PolicyModule(lightning.LightningModule):
         dropped = self.draw_dropout(len(batch.actions))
         context = network.prepare(network.drop(encoded, dropped).flatten(0, 1))
 
-        data = policy.actions(batch.actions).repeat(self.draws, 1, 1)
+        anchor = policy.actions.anchor(dict(zip(policy.spec.names, batch.observations, strict=True)))
+        data = policy.actions.encode(batch.actions, anchor).repeat(self.draws, 1, 1)
         noise = torch.randn_like(data)
-        t = torch.rand_like(data[:, :1, 0]).expand(-1, policy.spec.horizon)
+        t = torch.rand_like(data[:, :1, 0])
+        committed = self.draw_prefixes(len(data))
+        t = torch.where(torch.arange(policy.spec.horizon, device=self.device) < committed[:, None], 1.0, t)
         x = self.process.corrupt(data, noise, t)
         prediction = self.process.predict(network.backbone(x, t, context), x, t)
-        losses = {"loss": (self.nearness * self.process.loss(prediction, data, noise, t)).mean()}
+        errors = self.process.loss(prediction, data, noise, t)
+        losses = {"loss": (self.nearness[committed, :, None] * errors).mean()}
 
         if network.classifier is not None:
             label = policy.spec.names.index(str(policy.settings.classifier))
@@ -60,12 +68,27 @@ class PolicyModule(lightning.LightningModule):
         chance = torch.rand(self.draws, batch, 1 + len(self.rates), device=self.device)
         return (chance[..., :1] < self.policy.settings.dropout) | (chance[..., 1:] < self.rates)
 
-    def training_step(self, batch: Batch, _: int) -> Tensor:
+    def draw_prefixes(self, batch: int) -> Tensor:
+        """How many actions of each chunk are given as committed: (batch,)."""
+        longest = self.policy.spec.prefix
+        if not longest:
+            return torch.zeros(batch, dtype=torch.int64, device=self.device)
+        chance = torch.rand(batch, device=self.device) / PREFIX_SHARE
+        return torch.where(chance < 1, (chance * longest).long() + 1, 0)
+
+    def seeded_losses(self, batch: Batch) -> dict[str, Tensor]:
         gpus = [self.device.index] if self.device.type == "cuda" else []
         with torch.random.fork_rng(gpus):
             for generator in [torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)]:
                 generator.manual_seed(batch.seed)
-            losses = self.losses(batch)
+            return self.losses(batch)
+
+    def held_out_loss(self, batch: Batch) -> float:
+        with self.policy.evaluating():
+            return self.seeded_losses(self.transfer_batch_to_device(batch, self.device, 0))["loss"].item()
+
+    def training_step(self, batch: Batch, _: int) -> Tensor:
+        losses = self.seeded_losses(batch)
         for name, loss in losses.items():
             self.log(f"train/{name}", loss, prog_bar=True, batch_size=len(batch.actions))
         return torch.stack(list(losses.values())).sum()

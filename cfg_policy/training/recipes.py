@@ -13,9 +13,11 @@ import yaml
 
 from cfg_policy.errors import CfgPolicyError
 from cfg_policy.files import PathLike
-from cfg_policy.settings import RunSettings
+from cfg_policy.settings import VERSION_1_POLICY, RunSettings
 
 BUNDLED = Path(__file__).parents[1] / "configs"
+HEADING_START = "# The settings of a cfg-policy run"
+HEADING = f"{HEADING_START}, format 2. This file is also a recipe.\n"
 
 
 def bundled_recipes() -> list[str]:
@@ -38,7 +40,12 @@ def new_parser(**options: Any) -> jsonargparse.ArgumentParser:
 def run_parser(**options: Any) -> jsonargparse.ArgumentParser:
     parser = new_parser(**options)
     parser.add_argument(
-        "--demos", nargs="+", type=str, default=[], metavar="PATH", help="The demonstrations."
+        "--demos",
+        nargs="+",
+        type=str | dict[str, Any],
+        default=[],
+        metavar="PATH",
+        help="The demonstrations.",
     )
     parser.add_class_arguments(RunSettings, skip={"demos"})
     return parser
@@ -53,9 +60,11 @@ def read_recipe(recipe: PathLike | None) -> jsonargparse.Namespace:
     if not path.is_file():
         raise CfgPolicyError(f"The recipe '{recipe}' is neither a file nor one of {bundled_recipes()}.")
     with parsing(f"In the recipe {recipe}"):
-        values = jsonargparse.get_loader("yaml")(path.read_text("utf-8-sig")) or {}
+        values = jsonargparse.get_loader("yaml")(text := path.read_text("utf-8-sig")) or {}
         if not isinstance(values, dict):
             raise CfgPolicyError(f"The recipe {recipe} must hold lines of 'key: value'.")
+        if text.startswith(f"{HEADING_START}."):  # format 1
+            values = {"validation": 0} | values | {"policy": VERSION_1_POLICY | values.get("policy", {})}
         return parser.parse_object(_with_listed_demos(values))
 
 
@@ -82,7 +91,7 @@ def as_plain(settings: RunSettings) -> dict[str, Any]:
 
 def _with_listed_demos(values: dict[str, Any]) -> dict[str, Any]:
     demos = values.pop("demos", None)
-    return values | {"demos": [demos] if isinstance(demos, str) else demos} if demos else values
+    return values | {"demos": [demos] if isinstance(demos, str | dict) else demos} if demos else values
 
 
 def _plain(value: Any) -> Any:

@@ -7,28 +7,24 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from cfg_policy.control.controller import action_bounds
-from cfg_policy.data.describe import sensor_keys
-from cfg_policy.data.download import download_demos
-from cfg_policy.data.episodes import Demos, Episode, join, read_key
-from cfg_policy.data.zarr_reader import open_demos
+from cfg_policy.data.episodes import Demos, Episode
 from cfg_policy.data.zarr_writer import write_demos
 from cfg_policy.errors import CfgPolicyError
 from cfg_policy.evaluation.environments import EnvLike
-from cfg_policy.evaluation.fleet import Fleet, open_fleet
-from cfg_policy.evaluation.record import record_in_memory
+from cfg_policy.evaluation.fleet import open_fleet
+from cfg_policy.evaluation.offline_report import OfflineReport
 from cfg_policy.evaluation.results import Result
 from cfg_policy.files import PathLike
 from cfg_policy.log import log
 from cfg_policy.policy.policy import Policy
 from cfg_policy.settings import SELECTION_SEED, RunSettings
 from cfg_policy.tracking.tracker import Tracker
-from cfg_policy.training.assess import choose_guidance, rehearse, report
-from cfg_policy.training.datamodule import DemoDataModule, as_demos
+from cfg_policy.training.assess import choose_guidance, replay, report
 from cfg_policy.training.fit import fit, hardware, read_checkpoint
 from cfg_policy.training.folder import RunFolder, recipe_for
 from cfg_policy.training.module import PolicyModule
 from cfg_policy.training.recipes import as_plain, load_settings
+from cfg_policy.training.sources import find_demos, prepare_data, with_absolute_paths
 
 
 @dataclass
@@ -38,6 +34,7 @@ class Run:
     policy: Policy = field(repr=False)
     result: Result | None = None  # on unseen seeds
     sweep: list[Result] = field(default_factory=list)  # on the selection seeds
+    offline: OfflineReport | None = None  # on recorded episodes
 
 
 def train(
@@ -49,7 +46,7 @@ def train(
     """
     demos, env = settings.get("demos"), settings.get("env")
     episodes = None
-    if demos is not None and not isinstance(demos, str | os.PathLike):
+    if demos is not None and not isinstance(demos, str | os.PathLike | dict):
         demos = demos if isinstance(demos, Demos) else list(demos)
         if not demos or isinstance(demos[0], Episode):
             episodes = demos
@@ -78,8 +75,7 @@ def run(
     )
     folder.check(settings, resume, overwrite)
     hardware(settings.trainer)
-    paths = [str(Path(path).expanduser().resolve()) for path in settings.demos]
-    settings = replace(settings, demos=paths, out=None)  # so that config.yaml serves as a recipe anywhere
+    settings = replace(with_absolute_paths(settings), out=None)
     saved = read_checkpoint(folder.checkpoint) if resume and folder.checkpoint.exists() else {}
     first_step = saved.get("global_step", 0)
     if first_step > settings.steps:
@@ -93,16 +89,16 @@ def run(
             size = min(options.parallel, max(options.episodes, options.selection_episodes))
             fleet = stack.enter_context(open_fleet(env, settings.env_kwargs, size, filmed=options.videos > 0))
             fleet.reset([SELECTION_SEED])
-        demos = _find_demos(settings, folder, first_step > 0) if episodes is None else as_demos(episodes)
-        data = _prepare(demos, settings, fleet)
+        demos, recorded = find_demos(settings, episodes, folder.demos if first_step else None)
+        data = prepare_data(demos, settings, fleet)
 
         if first_step:
             data.load_state_dict(saved[type(data).__qualname__])
             log.info(f"Resuming from step {first_step}")
         folder.clear(keep_progress=first_step > 0)
         folder.write_config(settings)
-        if settings.records and not first_step:
-            write_demos(folder.demos, demos, overwrite=True)
+        if recorded:
+            write_demos(folder.demos, recorded, overwrite=True)
         tracker = Tracker(folder.metrics, settings.wandb, as_plain(settings), first_step)
         stack.enter_context(tracker)
         module = PolicyModule(data.policy, settings.optimizer)
@@ -114,49 +110,7 @@ def run(
             done.sweep = choose_guidance(done.policy, fleet, settings, folder, tracker)
             done.policy.save(folder.policy)
             done.result = report(done.policy, fleet, settings, folder, tracker)
+        if fleet is None or data.held_out.any():
+            done.offline = replay(done.policy, demos, settings, folder, tracker)
     log.info(f"The policy is {folder.policy}")
     return done
-
-
-def _find_demos(settings: RunSettings, folder: RunFolder, resuming: bool) -> Demos:
-    if settings.demos:
-        return join([open_demos(path, settings.fill_missing_chunks) for path in settings.demos])
-    if settings.download:
-        return open_demos(download_demos(settings.download), settings.fill_missing_chunks)
-    if not settings.records:
-        raise CfgPolicyError(
-            "There are no demonstrations. Pass --demos PATH, or try the recipe 'quickstart'."
-        )
-    return open_demos(folder.demos) if resuming else record_in_memory(settings.record)
-
-
-def _prepare(demos: Demos, settings: RunSettings, fleet: Fleet | None) -> DemoDataModule:
-    """The data, and a new policy that is known to fit both it and the environment."""
-    shape = settings.policy
-    if shape.inputs is None and fleet is not None:
-        shape = replace(shape, inputs=_observable(demos, fleet, settings.env_map) or None)
-    data = DemoDataModule(demos, shape, settings.batch_size, settings.seed)
-    policy = data.policy
-    policy.control, policy.env_map = settings.control, settings.env_map
-    rehearse(policy, settings, fleet)
-    if fleet is not None:
-        low, high = action_bounds(policy, fleet.action_space)
-        policy.action_bounds = low.tolist(), high.tolist()
-    inputs = ", ".join(f"{item.name} ({item.kind})" for item in policy.spec.inputs)
-    log.info(f"{len(demos)} episodes, {len(data.windows)} steps. Inputs: {inputs}")
-    used = {item.selector.key for item in policy.spec.inputs}
-    unused = [key for key in [*demos[0].observations, *demos[0].labels] if key not in used]
-    if unused and settings.policy.inputs is None:
-        log.info(f"Not used: {', '.join(unused)}. To choose otherwise, set policy.inputs.")
-    return data
-
-
-def _observable(demos: Demos, fleet: Fleet, env_map: dict[str, str]) -> list[str]:
-    """The recorded sensors that the environment has too: by name or, for a bare array, by shape."""
-    keys = sensor_keys(demos)
-    named = [
-        key for key in dict.fromkeys([*keys, *demos[0].labels]) if key in fleet.observation or key in env_map
-    ]
-    if named or "" not in fleet.observation:
-        return named
-    return [key for key in keys if read_key(demos[0], key, 0).shape[1:] == fleet.observation[""].shape[1:]]

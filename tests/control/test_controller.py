@@ -13,10 +13,10 @@ def spied(**options):
     controller, seen = Controller(untrained(ramps()), runtime="eager", **options), []
 
     def plan(arguments):
-        seen.append(arguments[2][..., 0].tolist())
-        return arguments[2][:, -1:] + np.arange(4)[:, None] / 10
+        seen.append(arguments[4][..., 0].tolist())
+        return arguments[4][:, -1:] + np.arange(4)[:, None] / 10
 
-    controller.runtime = plan
+    controller.plans.runtime = plan
     return controller, seen
 
 

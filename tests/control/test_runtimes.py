@@ -42,7 +42,7 @@ def test_the_fast_runtime_matches_eager(device, runtime, control):
     policy = untrained(EPISODES)
     fast = Controller(policy, num_envs=3, steps=2, device=device, **control)
     eager = Controller(policy, num_envs=3, steps=2, device="cpu", runtime="eager", **control)
-    assert isinstance(fast.runtime, runtime) and policy.device.type == "cpu"
+    assert isinstance(fast.plans.runtime, runtime) and policy.device.type == "cpu"
     np.testing.assert_allclose(drive(fast), drive(eager), atol=1e-4 if device == "cpu" else 1e-2)
 
 
@@ -84,12 +84,7 @@ def test_a_plan_neither_reads_from_nor_copies_to_its_device(backbone, sampler, m
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda _: False)  # which knows no meta device
     policy = untrained(EPISODES, backbone=backbone, objective="flow" if sampler == "euler" else "diffusion")
     planner = Planner(policy.to("meta"), policy.control_with(guidance=2, steps=2, sampler=sampler))
-    arguments = [
-        torch.ones(2),
-        torch.zeros(3, *planner.noise_shape),
-        *(policy.blank(i, 3) for i in planner.inputs),
-    ]
-    arguments = [argument.to("meta") for argument in arguments]
+    arguments = [argument.to("meta") for argument in policy.blank_arguments(planner, 3)]
     with torch.no_grad(), NoHostData():
         assert planner(*arguments).shape == (3, 4, 2)
 
@@ -129,5 +124,5 @@ def test_the_cuda_runtime_feeds_and_reads_its_fixed_buffers(monkeypatch):
     )
     for name, stand_in in (stand_ins | {"Stream": Mock(), "current_stream": Mock()}).items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
-    replayed.runtime = CudaGraph(policy, Planner(policy, replayed.control), batch=3)
+    replayed.plans.runtime = CudaGraph(policy, Planner(policy, replayed.control), batch=3)
     np.testing.assert_allclose(drive(replayed), drive(eager), atol=1e-4)

@@ -8,7 +8,7 @@ from cfg_policy import CfgPolicyError, Episode
 
 def every_window(episodes, **settings):
     windows = data_for(episodes, **settings).windows
-    observations, actions = windows[torch.arange(len(windows))]
+    observations, actions = windows[np.arange(len(windows))]
     return [values[..., 0] for values in observations], actions[..., 0]
 
 
@@ -69,7 +69,7 @@ def test_kinds_are_inferred_and_bookkeeping_is_left_out():
 @pytest.mark.parametrize(
     ("episodes", "settings", "cause"),
     [
-        (noisy(), {"inputs": ["stat"]}, r"no key 'stat'. Its keys are \['state'\]"),
+        (noisy(), {"inputs": ["stat"]}, r"no key 'stat' in episode 0. Its keys are \['state'\]"),
         (noisy(), {"inputs": ["state[:3]"]}, "it has 2"),
         (noisy(), {"inputs": []}, "at least one input"),
         (noisy(), {"input_dropout": {"goal": 0.2}}, "input_dropout names 'goal'"),

@@ -6,7 +6,8 @@ import zarr
 from toys import data_for, noisy, ramps
 
 from cfg_policy import CfgPolicyError, Episode, open_demos, write_demos
-from cfg_policy.data import zarr_reader, zarr_writer
+from cfg_policy.data import zarr_writer
+from cfg_policy.data.formats import zarr_store
 
 
 def foreign_store(path, version=3, ends=(4, 10), **arrays):
@@ -32,7 +33,7 @@ def test_reads_what_zarr_wrote(tmp_path, version):
 def test_all_of_an_episode_survives_a_round_trip(tmp_path, monkeypatch, in_pieces):
     if in_pieces:
         monkeypatch.setattr(zarr_writer, "BUFFER_BYTES", 1)
-        monkeypatch.setattr(zarr_reader, "WHOLE_BYTES", 1)
+        monkeypatch.setattr(zarr_store, "WHOLE_BYTES", 1)
     frames = np.zeros((3, 16, 16, 3), np.uint8)
 
     def episodes():
@@ -118,6 +119,6 @@ def test_a_pickled_array_is_never_decoded(store, codec):
 def test_the_real_push_t_demonstrations(pusht_demos):
     demos = open_demos(pusht_demos)
     assert (len(demos), sum(map(len, demos))) == (206, 25_650)
-    frames = data_for(demos[:2], inputs=["img"]).windows.values[0]
+    frames = data_for(demos[:2], inputs=["img"]).windows.values["img"]
     np.testing.assert_array_equal(frames[: len(demos[0])], demos[0].observations["img"])
-    assert frames.element_size() == 1
+    assert frames.itemsize == 1

@@ -22,7 +22,7 @@ def test_train_save_load_and_act_on_both_runtimes(backbone, objective, sampler, 
     np.testing.assert_array_equal(loaded.plan(histories(episodes), seed=0, **control), expected)
 
     fast, eager = (Controller(loaded, device="cpu", runtime=r, **control) for r in ("auto", "eager"))
-    assert isinstance(fast.runtime, OnnxGraph)
+    assert isinstance(fast.plans.runtime, OnnxGraph)
     fast.reset(seed=1)
     eager.reset(seed=1)
     actions = np.array([[c.act(step_of(episodes[0], t)) for c in (fast, eager)] for t in range(6)])

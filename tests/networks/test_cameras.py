@@ -74,7 +74,7 @@ def test_mixed_cameras_and_depth_run_on_the_fast_runtime():
     ]
     control, first = {"guidance": {"front+wrist": 2.0}, "steps": 2}, step_of(episodes[0])
     controller = Controller(policy, **control)
-    assert not isinstance(controller.runtime, partial)  # which is the eager one
+    assert not isinstance(controller.plans.runtime, partial)  # which is the eager one
     controller.reset(seed=0)
     expected = policy.plan({key: [[value] * 2] for key, value in first.items()}, seed=0, **control)
     np.testing.assert_allclose(controller.act(first), expected[0, 0], atol=1e-3)

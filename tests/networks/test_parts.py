@@ -47,7 +47,7 @@ def test_own_parts_train_act_and_load_only_once_registered(tmp_path):
     register_backbone("shallow", Shallow)
 
     controller = Controller(Policy.load(tmp_path), guidance=2, steps=2)
-    assert not isinstance(controller.runtime, partial)
+    assert not isinstance(controller.plans.runtime, partial)
     controller.reset(seed=0)
     first = step_of(noisy()[0])
     expected = policy.plan({"state": [[first["state"]] * 2]}, guidance=2, steps=2, seed=0)

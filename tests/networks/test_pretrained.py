@@ -46,7 +46,7 @@ def test_pretrained_cameras_train_load_offline_and_run_fast(name, finetune, tmp_
 
     first = step_of(episodes[0])
     controller = Controller(load_offline(policy, tmp_path, monkeypatch), steps=1)
-    assert not isinstance(controller.runtime, partial)  # which is the eager one
+    assert not isinstance(controller.plans.runtime, partial)  # which is the eager one
     controller.reset(seed=0)
     expected = policy.plan({"camera": [[first["camera"]]]}, steps=1, seed=0)
     np.testing.assert_allclose(controller.act(first), expected[0, 0], atol=1e-3)

@@ -12,7 +12,7 @@ from cfg_policy.policy.scaling import Scaler
 @given(arrays(np.float32, (6, 3), elements=st.floats(-1e4, 1e4, width=32)))
 def test_scaling_round_trips(values):
     scaler = Scaler(3)
-    scaler.fit(values)
+    scaler.fit(torch.from_numpy(values).split(7))
     restored = scaler.restore(scaler(torch.from_numpy(values)))
     np.testing.assert_allclose(restored, values, atol=1e-5 * np.abs(values).max() + 1e-6)
 
@@ -35,5 +35,5 @@ def test_constant_and_nearly_constant_columns_are_harmless():
 def test_a_large_offset_does_not_flatten_a_column():
     values = np.random.default_rng(0).normal((500_000, 4_000_000), 10, (1000, 2)).astype(np.float32)
     scaler = Scaler(2)
-    scaler.fit(values)
+    scaler.fit(torch.from_numpy(values).split(7))
     np.testing.assert_allclose(scaler(torch.from_numpy(values)).std(0), 1, atol=0.01)

@@ -92,7 +92,7 @@ def test_the_stored_config_repeats_the_run(store, tmp_path):
     second = train(first.folder / "config.yaml", out=tmp_path / "b")
     assert second.policy.spec.history == 1
     torch.testing.assert_close(second.policy.state_dict(), first.policy.state_dict(), atol=0, rtol=0)
-    assert json.loads((second.folder / "metrics.jsonl").read_text())["step"] == 3
+    assert json.loads((second.folder / "metrics.jsonl").read_text().splitlines()[0])["step"] == 3
 
 
 def test_divergence_is_an_error_and_no_policy(store, tmp_path):

@@ -1,0 +1,69 @@
+"""Which action belongs to which tick, and what a new plan has to continue."""
+
+import numpy as np
+
+from cfg_policy.errors import CfgPolicyError
+from cfg_policy.policy.actions import at_rest
+from cfg_policy.settings import ControlSettings
+from cfg_policy.spec import Spec
+
+STEADY_TICKS = 4  # by default, an action stands for at least this long before a new plan can change it
+
+
+def plan_interval(horizon: int, control: ControlSettings) -> int:
+    length = control.replan_every or max(1, horizon // 2)
+    if length + control.lead > horizon:
+        raise CfgPolicyError(
+            f"replan_every ({length}) plus lead ({control.lead}) exceeds the horizon ({horizon})."
+        )
+    return length
+
+
+class Timeline:
+    """Row i of a member's plan is for the tick i - lead after the observation that the plan was made on.
+
+    The rows past the horizon are at rest. `age` counts the ticks since that observation.
+    """
+
+    def __init__(self, spec: Spec, control: ControlSettings, batch: int, longest_delay: int) -> None:
+        self.spec, self.lead, self.continuity = spec, control.lead, control.continuity
+        self.replan_every = plan_interval(spec.horizon, control)
+        room = spec.horizon - self.lead - self.replan_every
+        usual = min(STEADY_TICKS - self.replan_every, spec.prefix - self.lead, room)
+        self.commit = max(0, usual) if control.commit is None else control.commit
+        if self.commit > room:
+            raise CfgPolicyError(
+                f"commit ({self.commit}) plus replan_every and lead exceeds the horizon ({spec.horizon})."
+            )
+        self.rows = np.zeros((batch, spec.horizon + 1 + longest_delay, spec.action_size), dtype=np.float32)
+        self.age = np.zeros(batch, dtype=np.int64)
+        self._members, self._places = np.arange(batch), np.arange(self.rows.shape[1])
+
+    def take(self, moving: np.ndarray | bool) -> np.ndarray:
+        """This tick's actions (batch, action). Members that are not moving repeat their last."""
+        self.age += moving
+        return self.rows[self._members, np.minimum(self.age + (self.lead - 1), len(self._places) - 1)]
+
+    def ahead(self, members: np.ndarray) -> np.ndarray:
+        """Their plans as if made on this tick's observation."""
+        places = np.minimum(self.age[members, None] + self._places, len(self._places) - 1)
+        return self.rows[members[:, None], places]
+
+    def prefix(self, members: np.ndarray, delay: int) -> tuple[np.ndarray, int]:
+        """What the old plans go on with (members, horizon, action), and how much of it is committed."""
+        ticks = max(delay, self.commit) if self.continuity else 0
+        return self.ahead(members)[:, : self.spec.horizon], ticks and min(
+            ticks + self.lead, self.spec.horizon
+        )
+
+    def adopt(self, members: np.ndarray, chunks: np.ndarray, delays: np.ndarray, age: int = 0) -> None:
+        """Follow plans made `age` ticks ago, once the old ones have run for `delays` (members,) more."""
+        rows = np.empty((len(members), *self.rows.shape[1:]), dtype=np.float32)
+        rows[:, : self.spec.horizon], rows[:, self.spec.horizon :] = (
+            chunks,
+            at_rest(chunks[:, -1:], self.spec),
+        )
+        if delays.any():
+            late = self._places < np.where(delays, delays + self.lead, 0)[:, None]
+            rows[late] = self.ahead(members)[late]
+        self.rows[members], self.age[members] = rows, age
