@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cfg_policy.control.controller import Controller as Controller
+    from cfg_policy.control.export import export as export
+    from cfg_policy.control.realtime import RealTimeController as RealTimeController
     from cfg_policy.data.episodes import Episode as Episode
     from cfg_policy.data.opening import open_demos as open_demos
     from cfg_policy.data.zarr_writer import write_demos as write_demos
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from cfg_policy.policy.policy import Policy as Policy
     from cfg_policy.settings import OptimizerSettings as OptimizerSettings
     from cfg_policy.settings import PolicySettings as PolicySettings
+    from cfg_policy.tracking.dry_run import dry_run as dry_run
     from cfg_policy.training.datamodule import DemoDataModule as DemoDataModule
     from cfg_policy.training.module import PolicyModule as PolicyModule
     from cfg_policy.training.train import train as train
@@ -32,8 +35,11 @@ _HOMES = {
     "Policy": "policy.policy",
     "PolicyModule": "training.module",
     "PolicySettings": "settings",
+    "RealTimeController": "control.realtime",
+    "dry_run": "tracking.dry_run",
     "evaluate": "evaluation.rollouts",
     "evaluate_offline": "evaluation.offline",
+    "export": "control.export",
     "open_demos": "data.opening",
     "register_backbone": "networks.parts",
     "register_encoder": "networks.parts",

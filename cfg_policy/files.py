@@ -10,7 +10,7 @@ from pathlib import Path
 import platformdirs
 
 PathLike = str | os.PathLike[str]
-POLICY_FILE = "policy.safetensors"
+POLICY_FILE, FRAMES_FILE = "policy.safetensors", "frames.npz"
 
 
 def cache_folder(name: str) -> Path:

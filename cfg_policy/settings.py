@@ -311,6 +311,26 @@ class WandbSettings:
 
 
 @dataclass
+class ServerSettings:
+    """Who may ask for plans."""
+
+    host: str = "127.0.0.1"
+    """The address to listen on. Any but loopback needs an API key."""
+    port: int = 8000
+    """0 takes a free one."""
+    api_key: str | None = field(default=None, repr=False)
+    """What clients must send. Default: $CFG_POLICY_API_KEY, which other users of the machine cannot see."""
+    max_connections: int = 64
+    """Clients at once."""
+    max_message_bytes: int | None = None
+    """Default: 16 MiB more than the policy's inputs take as float32."""
+
+    def __post_init__(self) -> None:
+        check_range(0, 65535, port=self.port)
+        check_range(1, max_connections=self.max_connections, max_message_bytes=self.max_message_bytes)
+
+
+@dataclass
 class RunSettings:
     """Train a policy and, where there is an environment, choose its guidance and evaluate it."""
 

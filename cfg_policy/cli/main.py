@@ -5,7 +5,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from cfg_policy.cli import judging, learning
+from cfg_policy.cli import deploying, judging, learning
 from cfg_policy.errors import CfgPolicyError
 
 COMMANDS = {
@@ -13,6 +13,8 @@ COMMANDS = {
     "record": learning.record,
     "train": learning.train,
     "eval": judging.evaluate,
+    "serve": deploying.serve,
+    "export": deploying.export,
 }
 
 

@@ -33,9 +33,9 @@ class Plans(Protocol):
 class Controller:
     """Keeps each robot's history and plan, and plans again every few ticks.
 
-    With `num_envs`, observations and actions have a leading batch axis. `action_space` is a Box whose bounds
-    replace those in the policy file. `delay` simulates a planner that takes that many ticks. Other keywords
-    are control settings; the policy file has the defaults.
+    `policy` may also be a path, or a server's ws:// address. With `num_envs`, observations and actions have
+    a leading batch axis. `action_space` is a Box whose bounds replace those in the policy file. `delay`
+    simulates a planner that takes that many ticks. Other keywords are control settings.
     """
 
     def __init__(
@@ -50,20 +50,28 @@ class Controller:
         threads: int | None = None,
         action_space: Any = None,
         delay: int = 0,
+        api_key: str | None = None,
         **control: Any,
     ) -> None:
         check_range(1, num_envs=num_envs, threads=threads)
         check_range(0, 10_000, delay=delay)
         self.num_envs, self.delay, batch = num_envs, int(delay), num_envs or 1
-        described = as_policy(policy)
-        self.control = described.control_with(guidance=guidance, replan_every=replan_every, **control)
-        self._timeline = Timeline(described.spec, self.control, batch, self.delay)
-        self.replan_every = max(self._timeline.replan_every, self.delay)  # one plan is made at a time
-        self._bounds = action_bounds(described, action_space)
-        self.plans: Plans = LocalPlanner(described, self.control, batch, device, runtime, threads)
-        self.policy = self.plans.policy
+        control |= {"guidance": guidance, "replan_every": replan_every}
+        self.plans: Plans
+        if isinstance(policy, str) and policy.startswith(("ws://", "wss://")):
+            from cfg_policy.control.client import RemotePlanner
 
-        inputs = [item for item in described.spec.inputs if item.name not in self.control.absent]
+            self.plans = RemotePlanner(policy, api_key, control)
+        else:
+            local = as_policy(policy)
+            self.plans = LocalPlanner(local, local.control_with(**control), batch, device, runtime, threads)
+        self.policy = self.plans.policy
+        self.control = self.policy.control_with(**control)
+        self._timeline = Timeline(self.policy.spec, self.control, batch, self.delay)
+        self.replan_every = max(self._timeline.replan_every, self.delay)  # one plan is made at a time
+        self._bounds = action_bounds(self.policy, action_space)
+
+        inputs = [item for item in self.policy.spec.inputs if item.name not in self.control.absent]
         self._history = History(self.policy, inputs, num_envs)
         self._fresh = np.ones(batch, dtype=bool)
         self._generators = [noise_generator(None) for _ in range(batch)]

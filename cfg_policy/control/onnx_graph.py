@@ -6,16 +6,21 @@ import warnings
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnxruntime
 import torch
+from torch import Tensor, nn
 
 from cfg_policy.files import atomic, cache_folder
 from cfg_policy.log import log
 from cfg_policy.networks.parts import has_own_parts
 from cfg_policy.policy.planner import Planner
 from cfg_policy.policy.policy import Policy
+
+if TYPE_CHECKING:
+    import onnx
 
 CACHE_BYTES = 2 * 2**30
 
@@ -34,10 +39,11 @@ class OnnxGraph:
         return self.session.run(None, dict(zip(self.names, arguments, strict=True)))[0]
 
 
-def export(policy: Policy, planner: Planner) -> bytes:
-    """The planner as an ONNX model that takes any batch size."""
+def to_onnx(
+    policy: Policy, module: nn.Module, arguments: tuple[Tensor, ...], names: list[str] | None = None
+) -> "onnx.ModelProto":
+    """A planner as a model that takes any batch size, in all its arguments but the first."""
     log.info("Compiling the plan into one graph.")
-    arguments = policy.blank_arguments(planner, batch=3)
     shapes = torch.export.ShapesCollection()
     for argument in arguments[1:]:
         shapes[argument] = {0: torch.export.Dim.DYNAMIC}
@@ -45,14 +51,26 @@ def export(policy: Policy, planner: Planner) -> bytes:
     with policy.evaluating(), warnings.catch_warnings(action="ignore"):
         # ONNX Runtime optimises the graph as it loads, in a fraction of the exporter's time.
         program = torch.onnx.export(
-            planner,
+            module,
             arguments,
-            dynamic_shapes=shapes.dynamic_shapes(planner, arguments),
+            dynamic_shapes=shapes.dynamic_shapes(module, arguments),
+            input_names=names,
+            output_names=["actions"],
             optimize=False,
             verbose=False,
         )
     assert program is not None
-    return program.model_proto.SerializeToString()
+    model = program.model_proto
+    graph = model.graph
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
+        part.ClearField("metadata_props")  # stack traces, with the paths of this machine
+    for value in (*graph.input[1:], *graph.output):
+        value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    return model
+
+
+def export(policy: Policy, planner: Planner) -> bytes:
+    return to_onnx(policy, planner, policy.blank_arguments(planner, batch=3)).SerializeToString()
 
 
 def cached_graph(policy: Policy, planner: Planner) -> bytes:

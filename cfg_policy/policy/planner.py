@@ -92,6 +92,7 @@ class Planner(nn.Module):
             mix = {hidden: 0.0} | mix
         for dropped in mix:
             check_was_dropped(dropped, spec, settings)
+        self.passes = list(mix)
         self.weights = np.array(list(mix.values()), dtype=np.float32)
         rows = [[name in dropped for name in spec.names] for dropped in mix]
         self.register_buffer("dropped", torch.tensor(rows, device=policy.device), persistent=False)

@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 
 from cfg_policy.errors import CfgPolicyError
-from cfg_policy.files import POLICY_FILE, PathLike, atomic
+from cfg_policy.files import FRAMES_FILE, POLICY_FILE, PathLike, atomic
 from cfg_policy.settings import RunSettings
 from cfg_policy.spec import flatten
 from cfg_policy.training.recipes import HEADING, HEADING_START, as_plain, load_settings
@@ -20,6 +20,7 @@ class RunFolder:
         self.config = path / "config.yaml"
         self.policy = path / POLICY_FILE
         self.checkpoint = path / "checkpoints" / "last.ckpt"
+        self.frames = path / FRAMES_FILE
         self.demos = path / "demos.zarr"
         self.metrics = path / "metrics.jsonl"
         self.results, self.sweep = path / "results.json", path / "sweep.json"
@@ -75,7 +76,16 @@ class RunFolder:
             self.offline_picture,
             *self.videos.glob("seed-*.mp4"),
         ]
-        return [self.policy, self.checkpoint, self.metrics, self.results, self.sweep, self.offline, *pictures]
+        return [
+            self.policy,
+            self.frames,
+            self.checkpoint,
+            self.metrics,
+            self.results,
+            self.sweep,
+            self.offline,
+            *pictures,
+        ]
 
 
 def recipe_for(recipe: PathLike | None, out: PathLike | None, resume: bool) -> PathLike | None:

@@ -18,6 +18,7 @@ from cfg_policy.files import PathLike
 from cfg_policy.log import log
 from cfg_policy.policy.policy import Policy
 from cfg_policy.settings import SELECTION_SEED, RunSettings
+from cfg_policy.tracking.dry_run import save_frames
 from cfg_policy.tracking.tracker import Tracker
 from cfg_policy.training.assess import choose_guidance, replay, report
 from cfg_policy.training.fit import fit, hardware, read_checkpoint
@@ -99,6 +100,8 @@ def run(
         folder.write_config(settings)
         if recorded:
             write_demos(folder.demos, recorded, overwrite=True)
+        if data.policy.spec.has_camera:
+            save_frames(data.windows, folder.frames)
         tracker = Tracker(folder.metrics, settings.wandb, as_plain(settings), first_step)
         stack.enter_context(tracker)
         module = PolicyModule(data.policy, settings.optimizer)
