@@ -24,5 +24,5 @@ setup: .venv/installed-dev
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[pretrained,pusht]" --group dev
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[metaworld,pretrained,pusht]" --group dev
 	touch $@

@@ -21,8 +21,10 @@ if TYPE_CHECKING:
     from cfg_policy.policy.policy import Policy as Policy
     from cfg_policy.settings import OptimizerSettings as OptimizerSettings
     from cfg_policy.settings import PolicySettings as PolicySettings
+    from cfg_policy.tracking.compare import compare as compare
     from cfg_policy.tracking.dry_run import dry_run as dry_run
     from cfg_policy.training.datamodule import DemoDataModule as DemoDataModule
+    from cfg_policy.training.improve import improve as improve
     from cfg_policy.training.module import PolicyModule as PolicyModule
     from cfg_policy.training.train import train as train
 
@@ -36,10 +38,12 @@ _HOMES = {
     "PolicyModule": "training.module",
     "PolicySettings": "settings",
     "RealTimeController": "control.realtime",
+    "compare": "tracking.compare",
     "dry_run": "tracking.dry_run",
     "evaluate": "evaluation.rollouts",
     "evaluate_offline": "evaluation.offline",
     "export": "control.export",
+    "improve": "training.improve",
     "open_demos": "data.opening",
     "register_backbone": "networks.parts",
     "register_encoder": "networks.parts",

@@ -11,6 +11,8 @@ import platformdirs
 
 PathLike = str | os.PathLike[str]
 POLICY_FILE, FRAMES_FILE = "policy.safetensors", "frames.npz"
+RUN_FILES = "cfg-policy"  # the folder, among a W&B run's files, that holds a copy of the results
+DRAFT = ".draft-"
 
 
 def cache_folder(name: str) -> Path:
@@ -23,9 +25,12 @@ def cache_folder(name: str) -> Path:
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a draft path for a file or folder; it takes the place of `path` once it is complete."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".draft-", dir=path.parent) as scratch:
+    with tempfile.TemporaryDirectory(prefix=DRAFT, dir=path.parent) as scratch:
         draft = Path(scratch, "new" + path.suffix)
         yield draft
+        if draft.is_file():  # or a power cut could leave the new name on an empty file
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
         if path.is_dir() and draft.is_dir():  # a rename cannot replace a folder that has files
             path.rename(Path(scratch, "old"))
         draft.replace(path)

@@ -16,9 +16,12 @@ Runtime = Literal["auto", "eager"]
 Settings = TypeVar("Settings")
 
 ROVER = "cfg_policy.envs:Rover-v0"
-# Three ranges of episode seeds, far apart: results are reported on seeds from 0.
+# Ranges of episode seeds, far apart: results are reported on seeds from 0.
 SELECTION_SEED = 1_000_000
 RECORDING_SEED = 2_000_000
+ROLLOUT_SEED = 10_000_000
+QUALITY, ADVANTAGE, RETURN = "quality", "advantage", "return"
+ALL = "all"  # in guidance by input, the group of every input
 # What policy files and runs of format version 1 were trained with, and do not state.
 VERSION_1_POLICY = {"prefix": 0}
 
@@ -94,6 +97,10 @@ class PolicySettings:
     """More inputs, by name, each holding a key's value at the episode's end: {target: 'state[2:]'}."""
     kinds: dict[str, Kind] = field(default_factory=dict)
     """An input's kind, where the one inferred from its shape and type is wrong."""
+    quality: str | None = None
+    """A key or label, 'return' or 'advantage' that rates each step. The policy is guided to the good ones."""
+    good_share: float = 0.5
+    """The share of the steps that count as good, where `quality` has more than two values."""
     history: int = 2
     """Observations that the policy sees, the present one included."""
     horizon: int = 16
@@ -114,12 +121,12 @@ class PolicySettings:
     """Share in which one input does. Default: half of `dropout`, where there are several inputs."""
     objective: Objective = "flow"
     """Predict the velocity (flow) or the noise (diffusion)."""
-    backbone: str = "mlp"
-    """mlp, unet, transformer, or a name given to register_backbone."""
-    width: int = 256
-    """Size of the condition tokens and of the backbone's features: a multiple of 32."""
-    depth: int = 4
-    """Blocks in the backbone."""
+    backbone: str = "gated"
+    """gated, mlp, unet, transformer, or a name given to register_backbone."""
+    width: int = 0
+    """Size of the tokens and the backbone's features, a multiple of 32. 0 means 160 for gated, else 256."""
+    depth: int = 0
+    """Blocks in the backbone. 0 means 10 for gated, else 4."""
     encoders: dict[str, str] = field(default_factory=dict)
     """Per input, a name given to register_encoder or, for a camera, a Hugging Face model id or folder."""
     finetune: bool = False
@@ -136,6 +143,9 @@ class PolicySettings:
     """A label input for which to also train a classifier of noisy actions, for classifier guidance."""
 
     def __post_init__(self) -> None:
+        usual_width, usual_depth = (160, 10) if self.backbone == "gated" else (256, 4)
+        self.width, self.depth = self.width or usual_width, self.depth or usual_depth
+        check_range(0.01, 0.99, good_share=self.good_share)
         check_range(1, 1024, history=self.history, horizon=self.horizon, depth=self.depth)
         check_range(0, self.horizon - 1, prefix=self.prefix)
         check_range(32, 8192, width=self.width)
@@ -179,6 +189,8 @@ class ControlSettings:
     """Take each planned action this many ticks early."""
     commit: int | None = None
     """Actions of the old plan that a new one keeps and continues, even with no delay."""
+    trust: float = 0.5
+    """How clearly a plan sees its committed actions: 1 is exactly, and 0 is as noisy as the rest."""
     continuity: bool = True
     """false switches to each new plan without telling it what is committed."""
 
@@ -189,6 +201,7 @@ class ControlSettings:
             if not isinstance(getattr(self, name), Integral | None):
                 raise CfgPolicyError(f"{name} must be a whole number, not {getattr(self, name)!r}.")
         check_range(0, lead=self.lead, commit=self.commit, classifier_guidance=self.classifier_guidance)
+        check_range(0, 1, trust=self.trust)
         start, end = self.guidance_interval
         if not 0 <= start <= end <= 1:
             raise CfgPolicyError(f"guidance_interval must lie in order within [0, 1], not {[start, end]}.")
@@ -234,6 +247,8 @@ class TrainerSettings:
 
     accelerator: Literal["auto", "cpu", "cuda"] = "auto"
     """auto takes CUDA where there is a device."""
+    devices: int | None = None
+    """Devices per node, which share each batch. Default: 1, or as many as torchrun or SLURM started."""
     precision: Literal["auto", "32-true", "bf16-mixed"] = "auto"
     """auto takes bf16 where the hardware has it."""
     log_every: int = 50
@@ -242,7 +257,7 @@ class TrainerSettings:
     """Steps between checkpoints."""
 
     def __post_init__(self) -> None:
-        check_range(1, log_every=self.log_every, checkpoint_every=self.checkpoint_every)
+        check_range(1, devices=self.devices, log_every=self.log_every, checkpoint_every=self.checkpoint_every)
 
 
 @dataclass
@@ -253,6 +268,8 @@ class EvaluationSettings:
     """Episodes to report on, with seeds from 0."""
     guidance: list[Guidance] | None = None
     """Values to choose from. Default: 1, 1.5, 2 and 3, unless control.guidance is set."""
+    control: dict[str, list[Any]] | None = None
+    """Other control settings to try, in turn: {lead: [1]}. Default: a shorter replan_every, and a lead."""
     selection_episodes: int = 50
     """Episodes per value, on seeds of their own."""
     parallel: int = 50
@@ -306,8 +323,43 @@ class WandbSettings:
     """Default: the account's own."""
     name: str | None = None
     """Default: the name of the run's folder."""
+    group: str | None = None
+    """Default: one for all runs that differ only in their seed."""
+    tags: list[str] = field(default_factory=list)
+    """Tags of the run."""
     mode: Literal["online", "offline", "disabled"] | None = None
     """Default: $WANDB_MODE, else online when logged in and offline when not."""
+
+
+@dataclass
+class ImproveSettings:
+    """Rounds of rollouts, labelling and fine-tuning."""
+
+    rounds: int = 4
+    """The most rounds."""
+    minutes: float = 45.0
+    """No round starts that would end later than this."""
+    episodes: int = 1000
+    """Rollouts per round."""
+    rollouts: list[str | dict[str, Any]] = field(default_factory=list)
+    """Rollouts recorded elsewhere, with success labels or rewards. Entries are as in train's demos."""
+    steps: int = 1500
+    """Optimiser steps per round."""
+    learning_rate: float = 2e-3
+    """Their peak learning rate."""
+    guidance: list[float] = field(default_factory=lambda: [1.5, 3.0])
+    """Scales on quality to choose from. With no environment, the first is taken."""
+    selection_episodes: int = 300
+    """Episodes per scale, and for the policy that a round has to beat."""
+    seed: int | None = None
+    """Default: the run's."""
+
+    def __post_init__(self) -> None:
+        check_range(1, rounds=self.rounds, steps=self.steps, selection_episodes=self.selection_episodes)
+        check_range(0, minutes=self.minutes, episodes=self.episodes, learning_rate=self.learning_rate)
+        check_range(0, 2**32 - 1, seed=self.seed)
+        if not self.guidance:
+            raise CfgPolicyError("guidance needs at least one scale.")
 
 
 @dataclass
@@ -350,6 +402,8 @@ class RunSettings:
     """Where the environment's observation holds an input of another name: {img: pixels}."""
     out: str | None = None
     """The run's folder. Default: a new one under runs/."""
+    init: str | None = None
+    """A run or policy file to start from. Its policy and control settings become the defaults."""
     steps: int = 4000
     """Optimiser steps."""
     batch_size: int | None = None

@@ -10,6 +10,7 @@ from cfg_policy.errors import CfgPolicyError
 from cfg_policy.settings import ActionKind, Kind, RotationForm
 
 ACTION = "action"
+BARE = "observation"  # in stored rollouts, the key of a bare array that env_map takes columns from
 
 
 def flatten(observation: Any, prefix: str = "") -> dict[str, Any]:
@@ -88,6 +89,7 @@ class Input:
     classes: tuple[int, ...] | tuple[str, ...] = ()  # a label's values
     column_names: tuple[str, ...] | None = None
     rotations: tuple[Rotation, ...] = ()
+    is_quality: bool = False  # not sensed: a label of the good steps, which a plan always asks for
 
     @cached_property
     def selector(self) -> Selector:
@@ -115,6 +117,10 @@ class Spec:
 
     def input(self, name: str) -> Input:
         return self.inputs[self.names.index(name)]
+
+    def sensed(self, absent: Iterable[str] = ()) -> list[Input]:
+        """The inputs that an observation must hold."""
+        return [item for item in self.inputs if not item.is_quality and item.name not in absent]
 
     @cached_property
     def kinds(self) -> tuple[ActionKind | None, ...]:

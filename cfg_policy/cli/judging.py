@@ -7,9 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 from cfg_policy.cli.arguments import add_overrides, add_runtime, given, new_parser, parse
 from cfg_policy.errors import CfgPolicyError
-from cfg_policy.files import cache_folder
+from cfg_policy.files import cache_folder, write_json
 from cfg_policy.log import log
-from cfg_policy.settings import ControlSettings, EvaluationSettings, Guidance, RunSettings, View, views_of
+from cfg_policy.settings import (
+    ControlSettings,
+    EvaluationSettings,
+    Guidance,
+    RunSettings,
+    View,
+    WandbSettings,
+    views_of,
+)
 from cfg_policy.training.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -38,6 +46,7 @@ def evaluate(arguments: list[str]) -> None:
     add("--videos", type=int, default=EvaluationSettings.videos, help="Episodes to film.")
     add("--out", type=str, help="The picture of a replay. Default: a file in the cache.")
     add("--fill_missing_chunks", type=bool, help="As in train. Default: the run's.")
+    parser.add_class_arguments(WandbSettings, "wandb")
     add_runtime(parser)
     add_overrides(parser, "control", ControlSettings, skip=("guidance",))
     add_overrides(parser, "data", View, skip=("weight",))
@@ -54,10 +63,52 @@ def evaluate(arguments: list[str]) -> None:
     run = home.settings()
     results = []
     for result in (_replays if values.demos else _rollouts)(policy, run, values):
-        log.info(result)
+        log.info(result if values.demos else result.with_tasks())
         results.append(result)
         if values.json:
             write_results(Path(values.json).expanduser(), results)
+    if run:
+        _track(results, home, run, values)
+
+
+def compare(arguments: list[str]) -> None:
+    """Set runs side by side, and say which differences are real."""
+    parser = new_parser("compare", "RUN ...")
+    add = parser.add_argument
+    add(
+        "runs",
+        nargs="+",
+        help="Folders, files of eval --json, or entity/project/id. The first is the baseline.",
+    )
+    add("--out", type=str, help="Draw learning curves and success against guidance into this file.")
+    add("--json", type=str, help="Write the table to this file.")
+    add("--latency", type=bool, default=True, help="Time each group's policy here.")
+    add("--log", action="store_true", help="Log the comparison to W&B.")
+    parser.add_class_arguments(WandbSettings, "wandb")
+    values = parse(parser, arguments)
+
+    from cfg_policy.tracking.compare import compare
+
+    wandb = WandbSettings(**values.wandb.as_dict() | {"name": values.wandb.name or "comparison"})
+    comparison = compare(values.runs, values.out, values.latency, wandb if values.log else None)
+    log.info(comparison)
+    if values.json:
+        write_json(Path(values.json).expanduser(), {"groups": comparison.rows(), "notes": comparison.notes})
+
+
+def _track(results: list[Any], home: RunFolder, run: RunSettings, values: Any) -> None:
+    from cfg_policy.training.record import tracked_evaluation
+
+    settings = replace(run.wandb, name=None)
+    settings = replace(settings, **{name: value for name, value in values.wandb.items() if value})
+    names = ("env", "env_kwargs", "demos", "episodes", "seed", "max_steps", "delay")
+    config = given(values, *names) | {"control": given(values.control)}
+    with tracked_evaluation(home, settings, config) as tracker:
+        for result in results:
+            (tracker.log_offline if values.demos else tracker.log_result)(run.steps, result)
+        if not values.demos:
+            tracker.log_sweep(results)
+            tracker.log_episodes(results)
 
 
 def _rollouts(policy: "Policy", run: RunSettings | None, values: Any) -> Iterator[Any]:

@@ -2,12 +2,13 @@
 
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 from cfg_policy.cli.arguments import new_parser, parse
 from cfg_policy.errors import CfgPolicyError
 from cfg_policy.files import cache_folder, write_json
 from cfg_policy.log import log
-from cfg_policy.settings import PolicySettings, RecordSettings, View
+from cfg_policy.settings import ImproveSettings, PolicySettings, RecordSettings, View
 from cfg_policy.training import recipes
 from cfg_policy.training.folder import recipe_for
 
@@ -53,7 +54,7 @@ def train(arguments: list[str]) -> None:
     first = parse(parser, arguments)
     recipe = recipe_for(first.recipe, first.out, first.resume)
     with recipes.parsing(parser.prog):
-        values = parser.parse_args(arguments, recipes.read_recipe(recipe))
+        values = parser.parse_args(arguments, recipes.read_recipe(recipe, first.init))
     settings = recipes.to_settings(values)
 
     from cfg_policy.training.train import run
@@ -74,3 +75,28 @@ def record(arguments: list[str]) -> None:
     from cfg_policy.evaluation.record import record
 
     log.info(f"Wrote {settings.episodes} episodes to {record(values.out, settings, values.overwrite)}")
+
+
+def improve(arguments: list[str]) -> None:
+    """Make a run's policy better by learning from its own rollouts."""
+    parser = new_parser("improve", "RUN")
+    parser.add_argument("run", help="The folder of the run to improve. It is not changed.")
+    parser.add_argument("--out", type=str, help="The new run's folder. Default: a new one under runs/.")
+    parser.add_argument("--resume", action="store_true", help="Continue the improvement in --out.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace the run in --out.")
+    parser.add_argument(
+        "--rollouts", nargs="+", type=str | dict[str, Any], help="Rollouts recorded elsewhere."
+    )
+    parser.add_argument("--guidance", nargs="+", type=float, help="Scales on quality to choose from.")
+    parser.add_class_arguments(ImproveSettings, skip={"rollouts", "guidance"})
+    names = [setting.name for setting in fields(ImproveSettings)]
+    parse(parser, arguments)
+    # Only what was typed may override a resumed improvement's own settings.
+    values = parser.parse_args(arguments, defaults=False)
+
+    from cfg_policy.training.improve import improve
+
+    improve(
+        values.run,
+        **{name: values[name] for name in ("out", "resume", "overwrite", *names) if name in values},
+    )

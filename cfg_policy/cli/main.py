@@ -13,6 +13,8 @@ COMMANDS = {
     "record": learning.record,
     "train": learning.train,
     "eval": judging.evaluate,
+    "compare": judging.compare,
+    "improve": learning.improve,
     "serve": deploying.serve,
     "export": deploying.export,
 }

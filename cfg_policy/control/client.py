@@ -48,9 +48,7 @@ class RemotePlanner:
         policy.control, policy.env_map = greeting.control, greeting.env_map
         policy.action_bounds, policy.demonstrated = greeting.action_bounds, greeting.demonstrated
         self.noise_shape = greeting.noise_shape
-        self.readers = [
-            reader for name, reader in policy.readers.items() if name not in policy.control.absent
-        ]
+        self.readers = [policy.readers[item.name] for item in policy.spec.sensed(policy.control.absent)]
 
     def __call__(self, request: Request) -> np.ndarray:
         if self.connection is None and self._connect() != self.described:

@@ -71,8 +71,7 @@ class Controller:
         self.replan_every = max(self._timeline.replan_every, self.delay)  # one plan is made at a time
         self._bounds = action_bounds(self.policy, action_space)
 
-        inputs = [item for item in self.policy.spec.inputs if item.name not in self.control.absent]
-        self._history = History(self.policy, inputs, num_envs)
+        self._history = History(self.policy, self.policy.spec.sensed(self.control.absent), num_envs)
         self._fresh = np.ones(batch, dtype=bool)
         self._generators = [noise_generator(None) for _ in range(batch)]
         self._timeline.age[:] = self.replan_every

@@ -24,7 +24,7 @@ from cfg_policy.policy.actions import difference
 from cfg_policy.policy.planner import Planner, guidance_groups
 from cfg_policy.policy.policy import Policy
 from cfg_policy.policy.reader import picture_shape
-from cfg_policy.settings import ControlSettings
+from cfg_policy.settings import ALL, ControlSettings
 from cfg_policy.spec import Input
 
 TOLERANCE = 1e-4  # of each action column's range
@@ -80,7 +80,7 @@ class Portable(nn.Module):
         if control.classifier_guidance is not None:
             raise CfgPolicyError("Classifier guidance needs gradients, which an ONNX graph does not have.")
         stored = 1.0 if control.guidance is None else control.guidance
-        self.scales = dict(stored) if isinstance(stored, dict) else {"all": stored}
+        self.scales = dict(stored) if isinstance(stored, dict) else {ALL: stored}
         # Any scale but 0 and 1 needs every pass. A policy trained without dropout has only one.
         doubled = (
             dict.fromkeys(stored, 2.0)
@@ -181,7 +181,7 @@ def _example(
     scales = {
         name: scale + 0.5 * (batch > 1 and portable.is_guided) for name, scale in portable.scales.items()
     }
-    guidance = scales if isinstance(control.guidance, dict) else scales["all"]
+    guidance = scales if isinstance(control.guidance, dict) else scales[ALL]
     reference, length = copy.copy(policy), min(spec.prefix, batch - 1)
     reference.control, reference.env_map = replace(control, guidance=guidance), {}
     prefix = reference.plan(seen, seed=0)

@@ -7,7 +7,7 @@ from cfg_policy.policy.actions import at_rest
 from cfg_policy.settings import ControlSettings
 from cfg_policy.spec import Spec
 
-STEADY_TICKS = 4  # by default, an action stands for at least this long before a new plan can change it
+STEADY_TICKS = 5  # by default, replan_every plus commit is at least this, or the robot would dither
 
 
 def plan_interval(horizon: int, control: ControlSettings) -> int:

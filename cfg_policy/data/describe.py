@@ -11,22 +11,26 @@ from cfg_policy.data.columns import Column
 from cfg_policy.data.episodes import Demos, column_of
 from cfg_policy.errors import CfgPolicyError
 from cfg_policy.policy.reader import picture_shape
-from cfg_policy.settings import Kind, PolicySettings
+from cfg_policy.settings import QUALITY, Kind, PolicySettings
 from cfg_policy.spec import ACTION, Input, Selector, Spec, check_names
 
 SMALLEST_PICTURE = 16
+QUALITY_DROPOUT = 0.3
 MOST_MODES = 16  # an integer with more values, which also changes within episodes, is a reading
 
 
 def describe(demos: Demos, settings: PolicySettings) -> Spec:
     action_size, sensors = demos[0].actions.shape[1], settings.inputs or []
     sources = {source: source for source in sensors} | settings.goals
-    names = [*sensors, *settings.goals]
-    if not names or len(names) != len(sources):
+    names = [*sensors, *settings.goals, *[QUALITY] * bool(settings.quality)]
+    if not sources or len(names) != len(set(names)):
         raise CfgPolicyError(f"A policy needs at least one input, each named once, not {names}.")
     for setting in ("kinds", "input_dropout", "encoders"):
         check_names(f"policy.{setting}", getattr(settings, setting), names)
-    inputs = tuple(describe_input(name, sources, demos, settings) for name in names)
+    inputs = tuple(describe_input(name, sources, demos, settings) for name in sources)
+    if settings.quality:
+        dropout = settings.input_dropout.get(QUALITY, QUALITY_DROPOUT)
+        inputs += (Input(QUALITY, "label", QUALITY, (), (), 1, dropout, classes=(0, 1), is_quality=True),)
 
     labels = [item.name for item in inputs if item.kind == "label"]
     if settings.classifier is not None and settings.classifier not in labels:
@@ -90,7 +94,7 @@ def _infer_kind(example: Column) -> Kind:
 def _classes(demos: Demos, selector: Selector) -> list[set[Any]]:
     """The values in each episode."""
     found = []
-    for episode in demos:
+    for episode in (e for e in demos if selector.key in e.observations or selector.key in e.labels):
         values = column_of(episode, selector.key)[:]
         if selector.pieces:
             values = values[:, selector.columns(values.shape[1])]

@@ -70,7 +70,7 @@ def inspect_demos(demos: Demos, settings: PolicySettings) -> Inspection:
             if item.is_camera and not is_sensor:
                 continue
             if item.is_camera:
-                frames[key] = prepare(having, Reader(item))
+                frames[key] = prepare(having, Reader(item), {})
             elif len(shapes := {column_of(e, key).view(slice(-1, None)).shape[1:] for e in having}) > 1:
                 raise CfgPolicyError(f"'{key}' has different shapes in different episodes: {sorted(shapes)}.")
             readable.append(key)

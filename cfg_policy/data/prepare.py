@@ -4,8 +4,9 @@ import hashlib
 import math
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -19,20 +20,22 @@ from cfg_policy.errors import CfgPolicyError
 from cfg_policy.files import cache_folder
 from cfg_policy.log import log
 from cfg_policy.policy.reader import NotFiniteError, Reader
+from cfg_policy.spec import BARE, Input, Selector
 
 VERSION = 1  # of what a Reader makes of given values
 SMALL_STEP_BYTES = 1024  # what is no larger stays in memory
 SPARE_BYTES = 64 * 2**20
 
 
-def prepare(episodes: Sequence[Episode], reader: Reader) -> np.ndarray:
+def prepare(episodes: Sequence[Episode], reader: Reader, env_map: Mapping[str, str]) -> np.ndarray:
     """-> (steps, *shape), or (episodes, *shape) for a goal. It may be a read-only map of a file."""
     item = reader.item
-    columns = [column_of(episode, item.selector.key) for episode in episodes]
+    places = [_place(episode, item, env_map) for episode in episodes]
+    columns = [column_of(episode, place.key) for episode, place in zip(episodes, places, strict=True)]
     if item.is_goal:
         columns = [column.view(slice(-1, None)) for column in columns]
     shape, dtype = (sum(map(len, columns)), *item.shape), reader.dtype
-    blocks = _read(episodes, columns, reader)
+    blocks = _read(episodes, columns, places, reader)
     is_large = item.is_camera or math.prod(item.shape) * dtype.itemsize > SMALL_STEP_BYTES
     if not is_large or not all(column.source.stamp for column in columns):
         whole, start = np.empty(shape, dtype), 0
@@ -41,13 +44,26 @@ def prepare(episodes: Sequence[Episode], reader: Reader) -> np.ndarray:
             start += len(block)
         return whole
 
-    key = hashlib.sha256(repr((VERSION, item.kind, item.selector.pieces, item.shape, item.integer)).encode())
-    for column in columns:
-        key.update(f"{column.source.stamp}{len(column)}".encode() + column.rows.tobytes())
+    key = hashlib.sha256(repr((VERSION, item.kind, item.shape, item.integer)).encode())
+    for column, place in zip(columns, places, strict=True):
+        key.update(f"{column.source.stamp}{place.pieces}{len(column)}".encode() + column.rows.tobytes())
     path, size = cache_folder("frames") / key.hexdigest()[:32], math.prod(shape) * dtype.itemsize
     if not _is_whole(path, size):
         _fill(path, size, blocks, item.name)
     return np.asarray(np.memmap(path, dtype, "r", shape=shape))
+
+
+def _place(episode: Episode, item: Input, env_map: Mapping[str, str]) -> Selector:
+    """Its recorded key or, in a policy's own rollouts, where the environment has the input."""
+    mapped = Selector.parse(env_map.get(item.name, item.source))
+    places = [Selector(item.name)] * item.is_goal + [
+        item.selector,
+        replace(mapped, key=mapped.key or BARE),
+        Selector(item.name),
+    ]
+    return next(
+        (p for p in places if p.key in episode.observations or p.key in episode.labels), item.selector
+    )
 
 
 def _is_whole(path: Path, size: int) -> bool:
@@ -89,21 +105,23 @@ def _remove_abandoned(folder: Path, own: Path) -> None:
             draft.unlink(missing_ok=True)
 
 
-def _read(episodes: Sequence[Episode], columns: Sequence[Column], reader: Reader) -> Iterator[np.ndarray]:
+def _read(
+    episodes: Sequence[Episode], columns: Sequence[Column], places: Sequence[Selector], reader: Reader
+) -> Iterator[np.ndarray]:
     item = reader.item
     for column in tqdm(columns, desc=f"Checking {item.name}", unit="episode", delay=1, leave=False):
         column.source.check()  # so that the last file's damage does not show only after hours of decoding
     with tqdm(total=sum(map(len, columns)), desc=f"Reading {item.name}", unit="step", delay=1) as progress:
-        for episode, column in zip(episodes, columns, strict=True):
+        for episode, column, place in zip(episodes, columns, places, strict=True):
             step = len(episode) - len(column)
             try:
                 for block in column.blocks():
-                    if item.selector.pieces and block.shape[1:] != item.source_shape:
+                    if place == item.selector and place.pieces and block.shape[1:] != item.source_shape:
                         raise CfgPolicyError(
                             f"A step of '{item.selector.key}' has shape {block.shape[1:]}, "
                             f"not {item.source_shape}."
                         )
-                    yield reader(block, item.selector)
+                    yield reader(block, place)
                     step += len(block)
                     progress.update(len(block))
             except NotFiniteError as error:

@@ -31,7 +31,8 @@ class Choice:
     def applied_to(self, settings: PolicySettings) -> PolicySettings:
         # As a label, the task needs no language model.
         kinds = {TASK: "label", **settings.kinds} if self.has_task else settings.kinds
-        return replace(settings, inputs=self.inputs, kinds=kinds)
+        inputs = [name for name in self.inputs if name != settings.quality]
+        return replace(settings, inputs=inputs, kinds=kinds)
 
 
 def choose_sensors(demos: Demos, available: set[str] | None = None) -> Choice:

@@ -33,7 +33,7 @@ def hold_out(demos: Demos, windows: Windows, share: float) -> np.ndarray:
 def _conditions(windows: Windows, episodes: list[int]) -> set[tuple[str, int]]:
     return {
         (item.name, value)
-        for item in windows.spec.inputs
+        for item in windows.spec.sensed()
         if item.kind == "label"
         for e in episodes
         for value in windows.values[item.name][

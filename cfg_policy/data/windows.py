@@ -26,8 +26,10 @@ class Windows:
         self.first = self.last - self.lengths + 1
         self.episode = np.repeat(np.arange(len(episodes)), self.lengths)
         self.actions = np.concatenate([self._actions(episode) for episode in episodes])
-        inputs = [item for item in self.spec.inputs if item.name not in absent]
-        self.values = {item.name: prepare(episodes, self.readers[item.name]) for item in inputs}
+        inputs = self.spec.sensed(absent)
+        self.values = {
+            item.name: prepare(episodes, self.readers[item.name], policy.env_map) for item in inputs
+        }
         # A text input holds each step's place among its distinct strings, which are embedded once.
         self.texts: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         for item in inputs:

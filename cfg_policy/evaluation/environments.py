@@ -11,6 +11,7 @@ from cfg_policy.errors import CfgPolicyError, require
 
 EnvLike = str | Callable[..., Any] | gym.Env | VectorEnv
 STEP_CAP = 1000
+SUCCESS_KEYS = ("is_success", "success")
 
 
 def load(name: str) -> Any:
@@ -64,5 +65,5 @@ def own_step_limit(env: Any) -> int | None:
 
 def success_in(info: Mapping[str, Any]) -> bool | None:
     """Environments use either name; None means that this one did not say."""
-    said = info.get("is_success", info.get("success"))
+    said = next((info[key] for key in SUCCESS_KEYS if key in info), None)
     return None if said is None else bool(said)

@@ -14,7 +14,14 @@ import torch
 from gymnasium.vector import AutoresetMode
 
 from cfg_policy.errors import CfgPolicyError
-from cfg_policy.evaluation.environments import EnvLike, env_factory, has_members, own_step_limit, success_in
+from cfg_policy.evaluation.environments import (
+    SUCCESS_KEYS,
+    EnvLike,
+    env_factory,
+    has_members,
+    own_step_limit,
+    success_in,
+)
 from cfg_policy.log import log
 from cfg_policy.policy.observations import as_array
 from cfg_policy.spec import flatten
@@ -30,6 +37,7 @@ class Outcome(NamedTuple):
 
 class Fleet(ABC):
     observation: dict[str, Any]  # flat keys, each (size, ...)
+    tasks: list[Any]  # what each member's latest reset gave as info["task"], or None
     seeds_members = True  # whether each member takes a seed of its own
 
     def __init__(self, env: Any, size: int, action_space: Any) -> None:
@@ -70,8 +78,11 @@ class Copies(Fleet):
         self.latest: dict[int, dict[str, Any]] = {}
 
     def reset(self, seeds: list[int]) -> None:
+        self.tasks = []
         for member, seed in enumerate(seeds):
-            self.latest[member] = flatten(self.envs[member].reset(seed=seed)[0])
+            observation, info = self.envs[member].reset(seed=seed)
+            self.latest[member] = flatten(observation)
+            self.tasks.append(info.get("task"))
         self._stack()
 
     def step(self, actions: np.ndarray, members: list[int]) -> list[Outcome]:
@@ -109,7 +120,8 @@ class Vectorised(Fleet):
 
     def reset(self, seeds: list[int]) -> None:
         padded = seeds + seeds[-1:] * (self.size - len(seeds))
-        observation = flatten(self.env.reset(seed=padded if self.seeds_members else seeds[0])[0])
+        nested, info = self.env.reset(seed=padded if self.seeds_members else seeds[0])
+        observation, self.tasks = flatten(nested), list(info.get("task", ()))
         self.device = next((v.device for v in observation.values() if isinstance(v, torch.Tensor)), None)
         self.observation = {key: as_array(value, key).copy() for key, value in observation.items()}
 
@@ -135,7 +147,7 @@ class Vectorised(Fleet):
 
 
 def _success(info: Mapping[str, Any], member: int) -> bool | None:
-    said = [key for key in ("is_success", "success") if key in info]
+    said = [key for key in SUCCESS_KEYS if key in info]
     return success_in(
         {key: info[key][member] for key in said if f"_{key}" not in info or info[f"_{key}"][member]}
     )

@@ -1,4 +1,4 @@
-"""Records a scripted demonstrator."""
+"""Records a scripted demonstrator, or a policy."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -11,13 +11,15 @@ import gymnasium as gym
 import numpy as np
 from tqdm import trange
 
-from cfg_policy.data.episodes import Demos, Episode, as_demos
+from cfg_policy.data.episodes import SUCCESS, Demos, Episode, as_demos
 from cfg_policy.data.zarr_writer import write_demos
 from cfg_policy.errors import CfgPolicyError
 from cfg_policy.evaluation.environments import STEP_CAP, env_factory, load, own_step_limit, success_in
+from cfg_policy.evaluation.results import Result
 from cfg_policy.files import PathLike
+from cfg_policy.policy.policy import Policy
 from cfg_policy.settings import RecordSettings
-from cfg_policy.spec import flatten
+from cfg_policy.spec import BARE, Selector, flatten
 
 
 def record(path: PathLike, settings: RecordSettings, overwrite: bool = False) -> Path:
@@ -29,6 +31,27 @@ def record(path: PathLike, settings: RecordSettings, overwrite: bool = False) ->
 def record_in_memory(settings: RecordSettings) -> Demos:
     with _recording(settings) as (episodes, column_names, period):
         return replace(as_demos(episodes), column_names=column_names, control_period=period)
+
+
+def record_policy(
+    path: Path, policy: Policy, roll_out: Callable[..., Result], seeds: range, at_once: int
+) -> Path:
+    """Ordinary demonstrations of what the policy senses. `roll_out(seeds, keep=keys)` runs it."""
+    inputs = policy.spec.sensed()
+    mapped = {Selector.parse(place).key for place in policy.env_map.values()}
+    keys = sorted({"", *mapped, *(key for item in inputs for key in (item.name, item.selector.key))})
+    bare = BARE if "" in mapped else inputs[0].selector.key
+
+    def episodes() -> Iterator[Episode]:
+        for first in trange(0, len(seeds), at_once, desc="Rolling out", unit="wave"):
+            for rollout in roll_out(seeds[first : first + at_once], keep=keys).per_episode:
+                seen, actions, rewards = zip(*rollout.steps, strict=True)
+                observations = {key or bare: np.array([step[key] for step in seen]) for key in seen[0]}
+                yield Episode(
+                    observations, np.array(actions), np.array(rewards), {SUCCESS: bool(rollout.success)}
+                )
+
+    return write_demos(path, episodes(), control_period=policy.spec.control_period)
 
 
 @contextmanager
@@ -62,4 +85,4 @@ def _episodes(env: gym.Env, demonstrator: Callable[..., Any], settings: RecordSe
             if terminated or truncated:
                 break
         observations = {key or "state": np.array([step[key] for step in seen]) for key in seen[0]}
-        yield Episode(observations, np.array(actions), np.array(rewards), {"success": succeeded})
+        yield Episode(observations, np.array(actions), np.array(rewards), {SUCCESS: succeeded})

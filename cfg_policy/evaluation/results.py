@@ -13,7 +13,7 @@ from cfg_policy.settings import Guidance
 Z = NormalDist().inv_cdf(0.975)
 
 
-def wilson_interval(successes: int, trials: int) -> tuple[float, float]:
+def wilson_interval(successes: float, trials: float) -> tuple[float, float]:
     """The 95% interval of a rate."""
     centre = (successes + Z**2 / 2) / (trials + Z**2)
     radius = Z * math.sqrt(successes * (trials - successes) / trials + Z**2 / 4) / (trials + Z**2)
@@ -35,6 +35,8 @@ class Rollout:
     total_reward: float = 0.0
     max_reward: float = -math.inf
     length: int = 0
+    task: str | None = None  # as the environment's reset named it
+    steps: list[tuple[dict[str, Any], Any, float]] = field(default_factory=list, repr=False)  # if kept
     path: list[Any] = field(default_factory=list, repr=False)  # the traced columns, per step
 
 
@@ -43,6 +45,14 @@ class Result:
     guidance: Guidance
     per_episode: list[Rollout] = field(repr=False)
     videos: list[Path] = field(default_factory=list)
+    tried: dict[str, Any] = field(default_factory=dict)  # other control settings, in a selection
+
+    @property
+    def by_task(self) -> dict[str, "Result"]:
+        tasks = dict.fromkeys(episode.task for episode in self.per_episode if episode.task is not None)
+        return {
+            task: Result(self.guidance, [e for e in self.per_episode if e.task == task]) for task in tasks
+        }
 
     @property
     def episodes(self) -> int:
@@ -88,7 +98,18 @@ class Result:
             }
             for episode in self.per_episode
         ]
-        return {name: getattr(self, name) for name in summary} | {"per_episode": episodes}
+        tasks = {
+            task: {name: getattr(part, name) for name in summary[1:]} for task, part in self.by_task.items()
+        }
+        more = {"per_episode": episodes} | {
+            name: part for name, part in [("per_task", tasks), ("control", self.tried)] if part
+        }
+        return {name: getattr(self, name) for name in summary} | more
+
+    def with_tasks(self) -> str:
+        return "\n".join(
+            [str(self), *(f"  {task}: {str(part).partition(': ')[2]}" for task, part in self.by_task.items())]
+        )
 
     def __str__(self) -> str:
         success = "unknown"
@@ -105,14 +126,24 @@ class Result:
         )
 
 
-def best(results: Sequence[Result]) -> Result:
+def is_clearly_better(new: Result, old: Result) -> bool:
+    """By more than one standard error, on the same episodes."""
+    judged = new.successes is not None or old.successes is not None
+    pairs = zip(new.per_episode, old.per_episode, strict=True)
+    gains = [
+        bool(a.success) - bool(b.success) if judged else a.total_reward - b.total_reward for a, b in pairs
+    ]
+    return len(gains) > 1 and fmean(gains) > stdev(gains) / math.sqrt(len(gains))
+
+
+def best(results: Sequence[Result], prefer_plain: bool = True) -> Result:
     """By success and then best reward or, without a success signal, by return. Ties go to less guidance."""
     judged = any(result.success_rate is not None for result in results)
 
     def merit(result: Result) -> tuple[float, ...]:
         scales = result.guidance.values() if isinstance(result.guidance, dict) else [result.guidance]
         score = (result.success_rate or 0.0, result.mean_max_reward) if judged else (result.mean_return,)
-        return *score, -sum(abs(scale - 1) for scale in scales)
+        return *score, -sum(abs(scale - 1) for scale in scales) * prefer_plain
 
     return max(results, key=merit)
 

@@ -80,9 +80,13 @@ def roll_out(
     films: Mapping[int, Path] | None = None,
     scene: int | None = None,
     trace: Selector | None = None,
+    keep: Sequence[str] = (),
     **control: Any,
 ) -> Result:
-    """One episode per seed. With `scene`, all start from that seed, and only their noise differs."""
+    """One episode per seed. With `scene`, all start from that seed, and only their noise differs.
+
+    With `keep`, each episode holds its steps, with those keys of the observation.
+    """
     controller = Controller(policy, num_envs=fleet.size, action_space=fleet.action_space, **control)
     guidance = 1.0 if controller.control.guidance is None else controller.control.guidance
     result = Result(guidance, [Rollout(int(seed)) for seed in seeds], list((films or {}).values()))
@@ -94,7 +98,9 @@ def roll_out(
             own_seeds = [episode.seed for episode in wave]
             fleet.reset(own_seeds if scene is None else [scene] * len(wave))
             controller.reset([*own_seeds, *[None] * (fleet.size - len(wave))])
-            cut_short += _run_wave(controller, fleet, wave, limit, films or {}, trace, progress)
+            for episode, task in zip(wave, fleet.tasks, strict=False):
+                episode.task = task if isinstance(task, str) else None
+            cut_short += _run_wave(controller, fleet, wave, limit, films or {}, trace, keep, progress)
     if cut_short and not max_steps:
         log.warning(f"{cut_short} episodes were stopped after {limit} steps. Set max_steps to change that.")
     if result.successes is not None:  # an environment may speak of success only when there is one
@@ -110,6 +116,7 @@ def _run_wave(
     limit: int,
     films: Mapping[int, Path],
     trace: Selector | None,
+    keep: Sequence[str],
     progress: tqdm,
 ) -> int:
     """Fill in the wave's episodes, and return how many reached the limit unfinished."""
@@ -131,9 +138,14 @@ def _run_wave(
                 for member, point in zip(members, traced(fleet, trace)[members], strict=True):
                     wave[member].path.append(point)
             actions = controller.act(fleet.observation, active).clip(space.low.ravel(), space.high.ravel())
+            seen = {key: fleet.observation[key].copy() for key in keep if key in fleet.observation}
             outcomes = fleet.step(actions.astype(space.dtype).reshape(-1, *space.shape), members)
             for member, (reward, done, success) in zip(members, outcomes, strict=True):
                 episode = wave[member]
+                if keep:
+                    episode.steps.append(
+                        ({key: rows[member] for key, rows in seen.items()}, actions[member], reward)
+                    )
                 episode.length += 1
                 episode.total_reward += reward
                 episode.max_reward = max(episode.max_reward, reward)

@@ -31,6 +31,22 @@ class Residual(nn.Module):
         return features + self.feed(self.norm(features))
 
 
+class Gated(nn.Module):
+    """A pre-norm block in which one half of the hidden features scales the other (SwiGLU)."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        hidden = max(32, width * 7 // 5 // 32 * 32)
+        self.norm = nn.LayerNorm(width)
+        self.gate, self.value = nn.Linear(width, hidden), nn.Linear(width, hidden)
+        self.output = nn.Linear(hidden, width)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """(..., width) -> (..., width)."""
+        normed = self.norm(features)
+        return features + self.output(nn.functional.silu(self.gate(normed)) * self.value(normed))
+
+
 class Head(nn.Module):
     """The last layer, (..., width) -> (..., outputs), in float32: bf16 has too few digits for a command."""
 

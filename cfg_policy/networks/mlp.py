@@ -1,4 +1,4 @@
-"""The default backbone: a residual MLP over the whole chunk."""
+"""A residual MLP over the whole chunk. With gated blocks, it is the default backbone."""
 
 from torch import Tensor, nn
 
@@ -6,12 +6,20 @@ from cfg_policy.networks.layers import TIME_FEATURES, Head, Residual, time_featu
 
 
 class Mlp(nn.Module):
-    def __init__(self, horizon: int, action_size: int, tokens: int, width: int, depth: int) -> None:
+    def __init__(
+        self,
+        horizon: int,
+        action_size: int,
+        tokens: int,
+        width: int,
+        depth: int,
+        block: type[nn.Module] = Residual,
+    ) -> None:
         super().__init__()
         self.condition = nn.Linear(tokens * width, width)
         self.actions = nn.Linear(horizon * action_size, width)
         self.time = nn.Linear(horizon * TIME_FEATURES, width, bias=False)
-        self.blocks = nn.Sequential(*(Residual(width) for _ in range(depth)))
+        self.blocks = nn.Sequential(*(block(width) for _ in range(depth)))
         self.head = Head(width, horizon * action_size)
 
     def prepare(self, tokens: Tensor) -> Tensor:

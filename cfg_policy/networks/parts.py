@@ -1,12 +1,14 @@
 """Encoders and backbones by name. A policy file holds only the names, so loading one imports nothing."""
 
 from collections.abc import Callable
+from functools import partial
 
 from torch import nn
 
 from cfg_policy.errors import CfgPolicyError
 from cfg_policy.networks.cameras import PretrainedCamera, SmallCamera
 from cfg_policy.networks.encoders import LabelEncoder, VectorEncoder
+from cfg_policy.networks.layers import Gated
 from cfg_policy.networks.mlp import Mlp
 from cfg_policy.networks.pretrained import Pretrained
 from cfg_policy.networks.transformer import Transformer
@@ -16,7 +18,12 @@ from cfg_policy.spec import Input
 
 Builder = Callable[..., nn.Module]
 
-OUR_BACKBONES: dict[str, Builder] = {"mlp": Mlp, "unet": UNet, "transformer": Transformer}
+OUR_BACKBONES: dict[str, Builder] = {
+    "gated": partial(Mlp, block=Gated),
+    "mlp": Mlp,
+    "unet": UNet,
+    "transformer": Transformer,
+}
 _backbones: dict[str, Builder] = {}
 _encoders: dict[str, Builder] = {}
 

@@ -29,7 +29,7 @@ class Description:
         self.env_map: dict[str, str] = {}
         self.action_bounds: Bounds | None = None
         self.demonstrated = Demonstrated()
-        keys = [item.selector.key for item in spec.inputs if not item.is_goal]
+        keys = [item.selector.key for item in spec.inputs if not item.is_goal and not item.is_quality]
         self.readers = {item.name: Reader(item, keys.count(item.selector.key) > 1) for item in spec.inputs}
 
     def control_with(self, **overrides: Any) -> ControlSettings:

@@ -1,12 +1,14 @@
 """The policy file: safetensors weights and scaling, with everything else as JSON in its metadata."""
 
 import json
+import zlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from cfg_policy.errors import CfgPolicyError
@@ -39,6 +41,7 @@ def policy_path(path: PathLike) -> Path:
 def write(path: PathLike, header: Header, tensors: dict[str, Tensor]) -> None:
     metadata = {"format": FORMAT, "version": VERSION, "policy": json.dumps(asdict(header))}
     copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    metadata["checksums"] = json.dumps(checksums(metadata["policy"], copies))
     with atomic(policy_path(path)) as draft:
         draft.write_bytes(safetensors.torch.save(copies, metadata))
 
@@ -59,14 +62,29 @@ def read(path: Path) -> tuple[Header, dict[str, Tensor]]:
             f"{path} has format version {metadata.get('version')}, and this release reads up to {VERSION}. "
             "Upgrade cfg-policy."
         )
-    damaged = f"The description in {path} is damaged"
+    damaged = f"{path} is damaged"
     try:
         header = json.loads(metadata["policy"])
         if metadata["version"] == "1":
             header = _from_version_1(header, tensors)
+        stated = dict(json.loads(metadata["checksums"])) if metadata["version"] != "1" else {}
     except (ValueError, LookupError, TypeError) as error:
         raise CfgPolicyError(f"{damaged}: {type(error).__name__}: {error}.") from error
+    found = checksums(metadata["policy"], tensors)
+    for name, checksum in stated.items():
+        if found.get(name) != checksum:
+            raise CfgPolicyError(f"{damaged}: '{name}' {'has changed' if name in found else 'is missing'}.")
     return validated(Header, header, damaged), tensors
+
+
+def checksums(description: str, tensors: dict[str, Tensor]) -> dict[str, int]:
+    """One flipped bit in a weight would still load, and then drive a robot."""
+    return {"policy": zlib.crc32(description.encode())} | {
+        name: zlib.crc32(
+            tensor.reshape(-1).view(torch.uint8).numpy().data, zlib.crc32(str(tensor.dtype).encode())
+        )
+        for name, tensor in tensors.items()
+    }
 
 
 def _from_version_1(header: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from cfg_policy.method.diffusion import Diffusion
 from cfg_policy.method.flow import Flow
 from cfg_policy.method.guidance import Dropped, classifier_guided, guided, pass_weights
 from cfg_policy.method.process import Process
-from cfg_policy.settings import ControlSettings, PolicySettings
+from cfg_policy.settings import ALL, ControlSettings, PolicySettings
 from cfg_policy.spec import Spec, check_names
 
 if TYPE_CHECKING:
@@ -31,12 +31,14 @@ def process_for(objective: str, sampler: str | None = None) -> Process:
 
 
 def guidance_groups(control: ControlSettings, names: list[str]) -> dict[Dropped, float]:
-    """A number is one group of all inputs. A key like 'wrist+front' is a group of those."""
+    """A number, or the key 'all', is one group of all inputs. 'wrist+front' is a group of those."""
     if not isinstance(control.guidance, dict):
         return {frozenset(names): 1.0 if control.guidance is None else control.guidance}
     groups = {}
     for key, scale in control.guidance.items():
-        members = [key] if key in names else [member.strip() for member in key.split("+")]
+        members = (
+            [key] if key in names else names if key == ALL else [member.strip() for member in key.split("+")]
+        )
         check_names("guidance", members, names)
         if set(members) <= set(control.absent) and scale != 1:
             raise CfgPolicyError(f"Cannot guide on '{key}': it is declared absent.")
@@ -66,7 +68,7 @@ class Planner(nn.Module):
         super().__init__()
         spec, settings = policy.spec, policy.settings
         self.network, self.standardisers, self.actions = policy.network, policy.standardisers, policy.actions
-        self.longest_prefix = spec.prefix
+        self.longest_prefix, self.trust = spec.prefix, control.trust
         self.process = process_for(settings.objective, control.sampler)
         self.steps, self.steering = control.steps, control.classifier_guidance
         self.noise_shape = (self.process.draws(self.steps), spec.horizon, self.actions.coordinates.size)
@@ -74,7 +76,8 @@ class Planner(nn.Module):
         check_names("absent", control.absent, spec.names)
         if needed := set(control.absent) & set(self.actions.anchor_inputs):
             raise CfgPolicyError(f"Cannot do without {sorted(needed)}: the actions are relative to it.")
-        self.inputs = [item for item in spec.inputs if item.name not in control.absent]
+        self.inputs = spec.sensed(control.absent)
+        self.wanted = [item.name for item in spec.inputs if item.is_quality]
         self.names = spec.names
         hidden = frozenset(control.absent)
         if self.steering is not None:
@@ -97,7 +100,9 @@ class Planner(nn.Module):
         rows = [[name in dropped for name in spec.names] for dropped in mix]
         self.register_buffer("dropped", torch.tensor(rows, device=policy.device), persistent=False)
         # What, besides the weights of the network, makes two planners different graphs.
-        self.signature = repr((rows, sorted(control.absent), self.guided_times, self.steps, self.noise_shape))
+        self.signature = repr(
+            (rows, sorted(control.absent), self.guided_times, self.steps, self.noise_shape, self.trust)
+        )
         self.training = False
 
     def forward(
@@ -110,6 +115,7 @@ class Planner(nn.Module):
         """
         batch, _, horizon, _ = noise.shape
         given = {item.name: value for item, value in zip(self.inputs, values, strict=True)}
+        given |= {name: torch.ones_like(committed)[:, None] for name in self.wanted}
         encoded = self.network.encode(
             [
                 standardise(given[name]) if name in given else None
@@ -123,16 +129,18 @@ class Planner(nn.Module):
         low, high = self.actions.bounds()
         places = torch.arange(horizon, device=noise.device)
         kept = places < committed[:, None]
-        passes = len(weights)
-        told = torch.cat([kept & (places < self.longest_prefix)] * passes)
-        clean = torch.cat([self.actions.encode(prefix, anchor).clamp(low, high)] * passes)
+        told = kept & (places < self.longest_prefix)
+        clean, passes = self.actions.encode(prefix, anchor).clamp(low, high), len(weights)
+        told, clean, start = (torch.cat([part] * passes) for part in (told, clean, noise[:, 0]))
 
         def continuing(x: Tensor, t: float) -> tuple[Tensor, Tensor]:
-            """x and a time per action. Committed actions are data, at t = 1, in every pass."""
+            """x and a time per action. In every pass, committed actions are further along than the rest."""
+            times, rows = torch.full((1, horizon), t, device=noise.device), x.shape[0]
             if not self.longest_prefix:
-                return x, torch.full((1, horizon), t, device=noise.device)
-            rows = x.shape[0]
-            return torch.where(told[:rows, :, None], clean[:rows], x), torch.where(told[:rows], 1.0, t)
+                return x, times
+            later = times + self.trust * (1 - t)
+            known = self.process.corrupt(clean[:rows], start[:rows], later)
+            return torch.where(told[:rows, :, None], known, x), torch.where(told[:rows], later, times)
 
         def predict(x: Tensor, t: float) -> Tensor:
             x, times = continuing(x, t)

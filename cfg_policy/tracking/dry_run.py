@@ -41,7 +41,7 @@ def dry_run(
     """
     policy = run if isinstance(run, Policy) else Policy.load(run)
     controller = Controller(policy, runtime="eager")
-    inputs = [item for item in policy.spec.inputs if item.name not in controller.control.absent]
+    inputs = policy.spec.sensed(controller.control.absent)
     live = History(policy, inputs, None).read(observation)
     if cameras := {item.name: frame[0] for item, frame in zip(inputs, live, strict=True) if item.is_camera}:
         trained = _training_frames(policy, run, demos)

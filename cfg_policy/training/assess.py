@@ -1,12 +1,11 @@
 """The end of a run: choose the guidance on some seeds, then report on others."""
 
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from cfg_policy.control.controller import action_bounds
-from cfg_policy.control.timeline import Timeline
 from cfg_policy.data.episodes import Demos
 from cfg_policy.errors import CfgPolicyError
 from cfg_policy.evaluation.fleet import Fleet
@@ -16,36 +15,24 @@ from cfg_policy.evaluation.results import Result, best, write_results
 from cfg_policy.evaluation.rollouts import roll_out, traced, video_paths
 from cfg_policy.log import log
 from cfg_policy.policy.observations import as_array, locate
-from cfg_policy.policy.planner import Planner
 from cfg_policy.policy.policy import Policy
-from cfg_policy.settings import SELECTION_SEED, Guidance, RunSettings
+from cfg_policy.settings import SELECTION_SEED, RunSettings
 from cfg_policy.spec import Selector, check_names
 from cfg_policy.tracking.plots import plot_paths, plot_sweep
 from cfg_policy.tracking.sheets import plot_offline
 from cfg_policy.tracking.tracker import Tracker
 from cfg_policy.training.folder import RunFolder
+from cfg_policy.training.selection import check_candidates, control_candidates, guidance_candidates, select
 
 PATHS_DRAWN = 24
 
 
-def candidates(settings: RunSettings) -> list[Guidance]:
-    """The guidance values to choose from; none where the user has chosen."""
-    control = settings.control
-    if control.guidance is not None or control.classifier_guidance is not None:
-        return []
-    if settings.evaluation.guidance is not None:
-        return settings.evaluation.guidance
-    return [1.0, 1.5, 2.0, 3.0] if settings.policy.dropout else []
-
-
 def rehearse(policy: Policy, settings: RunSettings, fleet: Fleet | None) -> None:
     """Find, before training, each mistake in the settings that would otherwise show only after it."""
-    planner = Planner(policy, policy.control)
-    Timeline(policy.spec, policy.control, 1, 0)
+    check_candidates(policy, [], {})
     if fleet is None:
         return
-    for guidance in candidates(settings):
-        Planner(policy, policy.control_with(guidance=guidance))
+    check_candidates(policy, guidance_candidates(settings), control_candidates(settings, policy))
     _check_action_units(policy, fleet)
     check_names("env_map", policy.env_map, policy.spec.names)
     try:
@@ -54,7 +41,9 @@ def rehearse(policy: Policy, settings: RunSettings, fleet: Fleet | None) -> None
                 raise CfgPolicyError(
                     f"env_map has '{source}', but the observation has {list(fleet.observation)}."
                 )
-        for name, place in locate(planner.inputs, fleet.observation, policy.env_map).items():
+        for name, place in locate(
+            policy.spec.sensed(policy.control.absent), fleet.observation, policy.env_map
+        ).items():
             policy.readers[name](as_array(fleet.observation[place.key], name), place)
     except CfgPolicyError as error:
         raise CfgPolicyError(f"The environment does not fit the policy. {error}") from error
@@ -76,7 +65,7 @@ def _check_action_units(policy: Policy, fleet: Fleet) -> None:
         log.warning(f"{ranges} Most of that range will be cut off.")
 
 
-def _roll_out(policy: Policy, fleet: Fleet, seeds: range, settings: RunSettings, **options: Any) -> Result:
+def trial(policy: Policy, fleet: Fleet, seeds: range, settings: RunSettings, **options: Any) -> Result:
     return roll_out(policy, fleet, seeds, settings.evaluation.max_steps, device=_device(settings), **options)
 
 
@@ -91,24 +80,28 @@ def replay(
     log.info(report)
     write_results(folder.offline, [report])
     plot_offline(report, folder.offline_picture)
-    tracker.log_offline(settings.steps, report, folder.offline_picture)
+    tracker.log_offline(settings.steps, report)
+    tracker.log_picture("offline/picture", folder.offline_picture)
     return report
 
 
-def choose_guidance(
+def choose_control(
     policy: Policy, fleet: Fleet, settings: RunSettings, folder: RunFolder, tracker: Tracker
 ) -> list[Result]:
     """Try each candidate on the selection seeds, and store the best in the policy."""
     seeds = range(SELECTION_SEED, SELECTION_SEED + settings.evaluation.selection_episodes)
-    sweep = []
-    for guidance in candidates(settings):
-        sweep.append(_roll_out(policy, fleet, seeds, settings, guidance=guidance))
-        log.info(f"Selection, {sweep[-1]}")
+    run = partial(trial, policy, fleet, seeds, settings)
+    sweep, others, _ = select(
+        policy, run, guidance_candidates(settings), control_candidates(settings, policy)
+    )
     if sweep:
-        policy.control = replace(policy.control, guidance=best(sweep).guidance)
         write_results(folder.sweep, sweep)
         plot_sweep(sweep, best(sweep), folder.sweep_picture)
-        tracker.log_sweep(sweep, folder.sweep_picture)
+        tracker.log_sweep(sweep)
+        tracker.log_picture("sweep/picture", folder.sweep_picture)
+    if others:
+        write_results(folder.trials, others)
+        tracker.log_sweep(others, "sweep/control")
     return sweep
 
 
@@ -118,17 +111,18 @@ def report(
     options = settings.evaluation
     seeds = range(options.episodes)
     films = video_paths(folder.videos, seeds[: options.videos]) if fleet.renders else {}
-    result = _roll_out(policy, fleet, seeds, settings, films=films)
-    log.info(f"Unseen seeds, {result}")
+    result = trial(policy, fleet, seeds, settings, films=films)
+    log.info(f"Unseen seeds, {result.with_tasks()}")
     write_results(folder.results, [result])
     tracker.log_result(settings.steps, result)
+    tracker.log_episodes([result])
 
     if options.trace and fleet.seeds_members:
         trace, scene = Selector.parse(options.trace), SELECTION_SEED
         fleet.reset([scene])
         backdrop = fleet.render(0) if options.extent and fleet.renders else None
         bundles = [
-            _roll_out(
+            trial(
                 policy,
                 fleet,
                 range(PATHS_DRAWN),
@@ -137,7 +131,7 @@ def report(
                 trace=trace,
                 guidance=guidance,
             )
-            for guidance in candidates(settings) or [result.guidance]
+            for guidance in guidance_candidates(settings) or [result.guidance]
         ]
         plot_paths(bundles, backdrop, options.extent, folder.paths_picture)
         tracker.log_picture("sweep/trajectories", folder.paths_picture)

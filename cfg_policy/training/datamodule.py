@@ -1,10 +1,12 @@
 """The LightningDataModule."""
 
+import hashlib
 import math
 import os
 import zlib
 from collections.abc import Iterable, Iterator
 from functools import cached_property, reduce
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import lightning
@@ -22,7 +24,9 @@ from cfg_policy.data.windows import Windows
 from cfg_policy.errors import CfgPolicyError
 from cfg_policy.files import PathLike
 from cfg_policy.policy.policy import Policy
-from cfg_policy.settings import PolicySettings, check_range
+from cfg_policy.settings import QUALITY, PolicySettings, check_range
+from cfg_policy.training.quality import good_steps
+from cfg_policy.training.warm_start import warm_start
 
 
 class Batch(NamedTuple):
@@ -34,6 +38,7 @@ class Batch(NamedTuple):
 class DemoDataModule(lightning.LightningDataModule):
     """Serves windows of demonstrations. `policy` is a new one, shaped and scaled to fit them.
 
+    `validation` is the share of the episodes to hold out, and `init` a policy whose weights to start from.
     A batch depends only on the seed, its number and the rank, so a resumed run goes on exactly.
     """
 
@@ -44,6 +49,7 @@ class DemoDataModule(lightning.LightningDataModule):
         batch_size: int | None = None,
         seed: int = 0,
         validation: float = 0.0,
+        init: Policy | None = None,
     ) -> None:
         super().__init__()
         check_range(1, batch_size=batch_size)
@@ -55,6 +61,7 @@ class DemoDataModule(lightning.LightningDataModule):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             self.policy = Policy(describe(self.demos, settings), settings)
+        self.policy.env_map = dict(init.env_map) if init else {}
         self.windows = Windows(self.demos, self.policy)
         self.batch_size = batch_size or (128 if self.policy.spec.has_camera else 1024)
         self.seed = seed
@@ -67,7 +74,16 @@ class DemoDataModule(lightning.LightningDataModule):
         digests = {
             episode.digest for episode, held in zip(self.demos, self.held_out, strict=True) if not held
         }
-        self.policy.demonstrated.episodes = sorted(digests)
+        self.policy.demonstrated.episodes = sorted(
+            digests | set(init.demonstrated.episodes or () if init else ())
+        )
+        self.policy.demonstrated.fingerprint = hashlib.sha256(repr(self.checksums).encode()).hexdigest()[:16]
+        if init:
+            warm_start(self.policy, init)
+        if settings.quality:
+            self.windows.values[QUALITY] = good_steps(
+                self.demos, self.windows, self.rows, self.policy, self.batch_size, seed
+            )
 
     def batch(self, number: int, rank: int = 0) -> Batch:
         rng = np.random.default_rng([self.seed, number, rank])
@@ -90,7 +106,11 @@ class DemoDataModule(lightning.LightningDataModule):
     @cached_property
     def checksums(self) -> list[int]:
         windows = self.windows
-        arrays = [[windows.last], [windows.actions], *map(windows.blocks, windows.spec.names)]
+        arrays = [
+            [windows.last],
+            [windows.actions],
+            *(windows.blocks(item.name) for item in windows.spec.sensed()),
+        ]
         arrays += [] if self.chances is None else [[self.chances]]
         return [reduce(lambda before, block: zlib.crc32(block.data, before), blocks, 0) for blocks in arrays]
 
@@ -98,8 +118,14 @@ class DemoDataModule(lightning.LightningDataModule):
         return {"checksums": self.checksums}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict != self.state_dict():
-            raise CfgPolicyError("Cannot resume: the demonstrations differ from those of the checkpoint.")
+        parts = ["the episodes' lengths", "the actions", *(f"'{i.name}'" for i in self.policy.spec.sensed())]
+        for part, before, now in zip_longest(
+            [*parts, "the weights"], state_dict["checksums"], self.checksums
+        ):
+            if before != now:
+                raise CfgPolicyError(
+                    f"Cannot resume: the demonstrations differ from the checkpoint's, in {part}."
+                )
 
 
 class Batches:

@@ -1,17 +1,22 @@
 """A run's folder: claiming it without harming an earlier run, and resuming in it."""
 
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from cfg_policy.errors import CfgPolicyError
-from cfg_policy.files import FRAMES_FILE, POLICY_FILE, PathLike, atomic
-from cfg_policy.settings import RunSettings
+from cfg_policy.files import DRAFT, FRAMES_FILE, POLICY_FILE, PathLike, atomic
+from cfg_policy.settings import RunSettings, views_of
 from cfg_policy.spec import flatten
 from cfg_policy.training.recipes import HEADING, HEADING_START, as_plain, load_settings
 
-SHAPES_TRAINING = ("policy", "optimizer", "batch_size", "seed", "record", "data", "validation")
+SHAPES_TRAINING = ("policy", "optimizer", "batch_size", "seed", "record", "data", "validation", "init")
 
 
 class RunFolder:
@@ -26,6 +31,12 @@ class RunFolder:
         self.results, self.sweep = path / "results.json", path / "sweep.json"
         self.sweep_picture, self.paths_picture = path / "sweep.png", path / "trajectories.png"
         self.offline, self.offline_picture = path / "offline.json", path / "offline.png"
+        self.trials, self.record = path / "trials.json", path / "run.json"
+        self.history, self.rounds, self.rollouts = (
+            path / "improve.json",
+            path / "rounds",
+            path / "rollouts.zarr",
+        )
         self.videos = path / "videos"
 
     @classmethod
@@ -39,31 +50,73 @@ class RunFolder:
     def settings(self) -> RunSettings | None:
         return load_settings(self.config, {}) if self.holds_run else None
 
-    def check(self, settings: RunSettings, resume: bool, overwrite: bool) -> None:
-        """Refuse, before any work, a folder that this run may not use."""
+    def round(self, number: int) -> "RunFolder":
+        return RunFolder(self.rounds / str(number))
+
+    def read(self, file: Path) -> Any:
+        """One of its JSON files, or None."""
+        try:
+            return json.loads(file.read_bytes()) if file.exists() else None
+        except ValueError as error:
+            raise CfgPolicyError(f"{file} is damaged: {error}") from error
+
+    @contextmanager
+    def claim(
+        self, settings: RunSettings, resume: bool, overwrite: bool, by_rounds: bool = False
+    ) -> Iterator[Callable[..., None]]:
+        """Refuses a folder that this run may not use. It changes only once the yielded function is called."""
+        from filelock import FileLock, Timeout
+
         if resume and overwrite:
             raise CfgPolicyError("Ask either to resume or to overwrite, not both.")
         if self.path.is_file():
             raise CfgPolicyError(f"{self.path} is a file. Give a folder for the run.")
+        with ExitStack() as stack:
+            lock = FileLock(self.path / ".lock", timeout=0)
+
+            def check(must_lock: bool) -> None:
+                if not lock.is_locked and (must_lock or self.holds_run):
+                    try:
+                        stack.enter_context(lock)
+                    except Timeout as error:
+                        raise CfgPolicyError(
+                            f"Another process is using {self.path}. Give this one its own --out."
+                        ) from error
+                self._check(settings, resume, overwrite, by_rounds)
+
+            def begin(keep_progress: bool) -> None:
+                check(must_lock=True)  # again, since preparing the data took time
+                self._clear(keep_progress)
+                self.write_config(settings)
+
+            check(must_lock=False)
+            yield begin
+
+    def _check(self, settings: RunSettings, resume: bool, overwrite: bool, by_rounds: bool) -> None:
         before = self.settings()
         needed = [] if before else [self.config, *self._outputs()]
         if settings.records and not (before and before.records):
             needed.append(self.demos)
         if taken := [path.name for path in needed if path.exists()]:
             raise CfgPolicyError(f"{self.path} holds {taken}, which no run made. Choose another folder.")
-        if before and resume and self.checkpoint.exists():
+        if before and resume and (self.history if by_rounds else self.checkpoint).exists():
             _check_same_training(before, settings)
-        elif before and not overwrite and (not resume or self.policy.exists()):
+        elif before and not overwrite and (not resume or self.policy.exists() or self.checkpoint.exists()):
             remedy = "It has no checkpoint left: pass" if resume else "Pass --resume to continue it,"
             raise CfgPolicyError(
                 f"{self.path} already holds a run. {remedy} --overwrite to replace it, or another --out."
             )
+        for path, _ in views_of(settings.demos, settings.data) if overwrite else ():
+            if Path(path).resolve().is_relative_to(self.rounds.resolve()):
+                raise CfgPolicyError(f"Overwriting {self.path} would delete {path}. Choose another folder.")
 
-    def clear(self, keep_progress: bool) -> None:
+    def _clear(self, keep_progress: bool) -> None:
         """Remove what no longer holds. Demonstrations, W&B's files and the user's own always stay."""
-        for path in self._outputs():
-            if not (keep_progress and path in (self.checkpoint, self.metrics, self.policy)):
-                path.unlink(missing_ok=True)
+        progress = (self.checkpoint, self.metrics, self.policy, self.record, self.history, self.rounds)
+        drafts = [draft for home in (self.path, self.checkpoint.parent) for draft in home.glob(f"{DRAFT}*")]
+        for path in [*drafts, *self._outputs()]:
+            if not (keep_progress and path in progress):
+                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
     def write_config(self, settings: RunSettings) -> None:
         with atomic(self.config) as draft:
@@ -84,6 +137,10 @@ class RunFolder:
             self.results,
             self.sweep,
             self.offline,
+            self.trials,
+            self.record,
+            self.history,
+            self.rounds,
             *pictures,
         ]
 

@@ -49,7 +49,10 @@ class PolicyModule(lightning.LightningModule):
         noise = torch.randn_like(data)
         t = torch.rand_like(data[:, :1, 0])
         committed = self.draw_prefixes(len(data))
-        t = torch.where(torch.arange(policy.spec.horizon, device=self.device) < committed[:, None], 1.0, t)
+        # Committed actions are shown at any noise from the chunk's own to none. Always clean, they would
+        # tell the next action so well that the network learned too little from the observation.
+        later = t + (1 - t) * torch.rand_like(t) if policy.spec.prefix else t
+        t = torch.where(torch.arange(policy.spec.horizon, device=self.device) < committed[:, None], later, t)
         x = self.process.corrupt(data, noise, t)
         prediction = self.process.predict(network.backbone(x, t, context), x, t)
         errors = self.process.loss(prediction, data, noise, t)

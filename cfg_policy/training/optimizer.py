@@ -1,6 +1,7 @@
 """Muon for hidden weights and AdamW for the rest, as one optimiser so that Lightning can drive it."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -26,14 +27,14 @@ def has_bf16(device_type: str) -> bool:
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:
-    """(rows, columns) -> the same singular vectors with values near 1, by Newton-Schulz steps."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalise(matrix.T).T
-    x = matrix / matrix.norm().clamp(min=1e-12)
+    """(count, rows, columns) -> the same singular vectors with values near 1, by Newton-Schulz steps."""
+    if matrix.shape[1] > matrix.shape[2]:
+        return orthogonalise(matrix.mT).mT
+    x = matrix / matrix.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
     x = x.bfloat16() if has_bf16(x.device.type) else x
     for _ in range(5):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
     return x
 
 
@@ -47,23 +48,33 @@ class MuonAdamW(torch.optim.AdamW):
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
+            alike = defaultdict(list)
             for weight in group["params"] if group.get("muon") else ():
                 if weight.grad is not None:
-                    self._muon_step(weight, group["lr"], group["weight_decay"])
-                    weight.grad = None  # so that AdamW passes over it
+                    alike[weight.shape].append(weight)
+            for weights in alike.values():
+                self._muon_step(weights, group["lr"], group["weight_decay"])
         super().step()
         return loss
 
     @torch.no_grad()
-    def _muon_step(self, weight: Any, rate: float, decay: float) -> None:
-        state = self.state[weight]
-        if not state:  # AdamW expects a step count in every state that it loads
-            state.update(momentum=torch.zeros_like(weight), step=torch.zeros(()))
-        state["momentum"].lerp_(weight.grad, 1 - MOMENTUM)
-        update = orthogonalise(weight.grad.lerp(state["momentum"], MOMENTUM).flatten(1))
+    def _muon_step(self, weights: list[Any], rate: float, decay: float) -> None:
+        """Weights of one shape, as one batch: small matrices one at a time would leave the device idle."""
+        for weight in weights:
+            if not self.state[weight]:  # AdamW expects a step count in every state that it loads
+                self.state[weight].update(momentum=torch.zeros_like(weight), step=torch.zeros(()))
+        momenta, gradients = [self.state[w]["momentum"] for w in weights], [w.grad for w in weights]
+        torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
+        torch._foreach_lerp_(gradients, momenta, MOMENTUM)
+        updates = orthogonalise(torch.stack(gradients).flatten(2))
         # This size matches AdamW's typical update, so one learning rate serves both.
-        size = 0.2 * math.sqrt(max(update.shape))
-        weight.mul_(1 - rate * decay).add_(update.reshape(weight.shape), alpha=-rate * size)
+        size = 0.2 * math.sqrt(max(updates.shape[1:]))
+        torch._foreach_mul_(weights, 1 - rate * decay)
+        torch._foreach_add_(
+            weights, updates.reshape(-1, *weights[0].shape).float().unbind(), alpha=-rate * size
+        )
+        for weight in weights:
+            weight.grad = None  # so that AdamW passes over it
 
 
 def build_optimizer(network: nn.Module, settings: OptimizerSettings) -> MuonAdamW:
@@ -81,7 +92,7 @@ def build_optimizer(network: nn.Module, settings: OptimizerSettings) -> MuonAdam
         {"params": [w for w in trained if w in hidden], "muon": True, "weight_decay": settings.weight_decay},
         {"params": [w for w in trained if w in pretrained], "lr": settings.pretrained_rate},
     ]
-    return MuonAdamW(groups, lr=settings.learning_rate, weight_decay=0.0, foreach=True)
+    return MuonAdamW(groups, lr=settings.learning_rate, weight_decay=0.0, fused=True)
 
 
 def rate_factor(step: int, steps: float, warmup: float) -> float:

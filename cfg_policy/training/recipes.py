@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, fields, is_dataclass
+from dataclasses import asdict, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,11 +51,12 @@ def run_parser(**options: Any) -> jsonargparse.ArgumentParser:
     return parser
 
 
-def read_recipe(recipe: PathLike | None) -> jsonargparse.Namespace:
-    """The defaults, under a bundled recipe or a YAML file."""
+def read_recipe(recipe: PathLike | None, init: PathLike | None = None) -> jsonargparse.Namespace:
+    """The defaults, under the settings of the policy to start from, under a bundled recipe or a YAML file."""
     parser = run_parser()
+    defaults = parser.get_defaults() if init is None else parser.parse_object(_inherited(init))
     if recipe is None:
-        return parser.get_defaults()
+        return defaults
     path = BUNDLED / f"{recipe}.yaml" if recipe in bundled_recipes() else Path(recipe).expanduser()
     if not path.is_file():
         raise CfgPolicyError(f"The recipe '{recipe}' is neither a file nor one of {bundled_recipes()}.")
@@ -65,14 +66,24 @@ def read_recipe(recipe: PathLike | None) -> jsonargparse.Namespace:
             raise CfgPolicyError(f"The recipe {recipe} must hold lines of 'key: value'.")
         if text.startswith(f"{HEADING_START}."):  # format 1
             values = {"validation": 0} | values | {"policy": VERSION_1_POLICY | values.get("policy", {})}
-        return parser.parse_object(_with_listed_demos(values))
+        if init is None and values.get("init") and not text.startswith(HEADING_START):
+            defaults = parser.parse_object(_inherited(str(values["init"])))
+        return parser.parse_object(_with_listed_demos(values), defaults)
+
+
+def _inherited(init: PathLike) -> dict[str, Any]:
+    from cfg_policy.policy import file
+
+    header, _ = file.read(file.policy_path(init))
+    control = replace(header.control, guidance=None)  # it suited the old weights
+    return plain({"policy": header.settings, "control": control, "env_map": header.env_map})
 
 
 def load_settings(recipe: PathLike | None, overrides: Mapping[str, Any]) -> RunSettings:
     """Overrides may nest, or have dotted keys."""
     with parsing("In the settings"):
-        plain = json.loads(json.dumps(overrides, default=_plain))
-        return to_settings(run_parser().parse_object(_with_listed_demos(plain), read_recipe(recipe)))
+        values = _with_listed_demos(plain(overrides))
+        return to_settings(run_parser().parse_object(values, read_recipe(recipe, values.get("init"))))
 
 
 def to_settings(values: jsonargparse.Namespace) -> RunSettings:
@@ -84,9 +95,14 @@ def to_settings(values: jsonargparse.Namespace) -> RunSettings:
     return RunSettings(**parser.instantiate(own))
 
 
+def plain(values: Mapping[str, Any]) -> dict[str, Any]:
+    """With paths, arrays and dataclasses as JSON has them."""
+    return json.loads(json.dumps(values, default=_plain))
+
+
 def as_plain(settings: RunSettings) -> dict[str, Any]:
     """The settings as they stand in config.yaml."""
-    return json.loads(json.dumps(asdict(settings)))
+    return plain(asdict(settings))
 
 
 def _with_listed_demos(values: dict[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from cfg_policy.control.controller import action_bounds
 from cfg_policy.data.checks import examine
@@ -15,6 +16,7 @@ from cfg_policy.errors import CfgPolicyError
 from cfg_policy.evaluation.fleet import Fleet
 from cfg_policy.evaluation.record import record_in_memory
 from cfg_policy.log import log
+from cfg_policy.policy.policy import Policy
 from cfg_policy.settings import PolicySettings, RunSettings, views_of
 from cfg_policy.training.assess import rehearse
 from cfg_policy.training.datamodule import DemoDataModule
@@ -26,17 +28,22 @@ def with_absolute_paths(settings: RunSettings) -> RunSettings:
     """So that config.yaml serves as a recipe anywhere."""
     paths = [str(Path(path).expanduser().resolve()) for path, _ in views_of(settings.demos, settings.data)]
     entries = zip(settings.demos, paths, strict=True)
+    init = settings.init and str(Path(settings.init).expanduser().resolve())
     return replace(
-        settings, demos=[e | {"path": path} if isinstance(e, dict) else path for e, path in entries]
+        settings,
+        init=init,
+        demos=[e | {"path": path} if isinstance(e, dict) else path for e, path in entries],
     )
 
 
+def named_sets(settings: RunSettings) -> list[str | dict[str, Any]]:
+    """The demonstrations that the settings name, by path or URL."""
+    return settings.demos or ([str(download_demos(settings.download))] if settings.download else [])
+
+
 def open_named(settings: RunSettings) -> Demos | None:
-    """The demonstrations that the settings name by path or URL."""
-    entries = settings.demos or ([str(download_demos(settings.download))] if settings.download else [])
-    if not entries:
-        return None
-    return open_sets(views_of(list(entries), settings.data), settings.policy, settings.fill_missing_chunks)
+    sets = views_of(named_sets(settings), settings.data)
+    return open_sets(sets, settings.policy, settings.fill_missing_chunks) if sets else None
 
 
 def find_demos(
@@ -54,12 +61,14 @@ def find_demos(
     return apply_view(whole, settings.data, settings.policy), new
 
 
-def prepare_data(demos: Demos, settings: RunSettings, fleet: Fleet | None) -> DemoDataModule:
+def prepare_data(
+    demos: Demos, settings: RunSettings, fleet: Fleet | None, init: Policy | None
+) -> DemoDataModule:
     for note in demos.notes:
         log.warning(f"Warning: {note}")
     shape = settings.policy if settings.policy.inputs is not None else _with_sensors(demos, settings, fleet)
     validation = settings.validation if settings.validation is not None else VALIDATION * (fleet is None)
-    data = DemoDataModule(demos, shape, settings.batch_size, settings.seed, validation)
+    data = DemoDataModule(demos, shape, settings.batch_size, settings.seed, validation, init)
     policy = data.policy
     policy.control, policy.env_map = settings.control, settings.env_map
     policy.demonstrated.view = replace(settings.data, episodes=None, exclude=None)
@@ -72,7 +81,7 @@ def prepare_data(demos: Demos, settings: RunSettings, fleet: Fleet | None) -> De
     log.info(f"{len(demos)} episodes, {len(data.windows)} steps. Inputs: {inputs}")
     if held := [episode.name for episode, out in zip(demos, data.held_out, strict=True) if out]:
         log.info(f"Held out: {listed(held)}")
-    sensors = [item for item in policy.spec.inputs if not item.is_goal]
+    sensors = [item for item in policy.spec.sensed() if not item.is_goal]
     frames = {item.selector.key: data.windows.values[item.name] for item in sensors if item.is_camera}
     for warning in examine(demos, dict.fromkeys(item.selector.key for item in sensors), frames).warnings:
         if warning not in demos.notes:

@@ -1,5 +1,6 @@
 """One run, from demonstrations to an evaluated policy file."""
 
+import logging
 import os
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -19,12 +20,12 @@ from cfg_policy.log import log
 from cfg_policy.policy.policy import Policy
 from cfg_policy.settings import SELECTION_SEED, RunSettings
 from cfg_policy.tracking.dry_run import save_frames
-from cfg_policy.tracking.tracker import Tracker
-from cfg_policy.training.assess import choose_guidance, replay, report
-from cfg_policy.training.fit import fit, hardware, read_checkpoint
+from cfg_policy.training.assess import choose_control, replay, report
+from cfg_policy.training.devices import hardware, is_first_process
+from cfg_policy.training.fit import fit, read_checkpoint
 from cfg_policy.training.folder import RunFolder, recipe_for
-from cfg_policy.training.module import PolicyModule
-from cfg_policy.training.recipes import as_plain, load_settings
+from cfg_policy.training.recipes import load_settings
+from cfg_policy.training.record import tracked
 from cfg_policy.training.sources import find_demos, prepare_data, with_absolute_paths
 
 
@@ -69,51 +70,60 @@ def run(
 ) -> Run:
     if resume and settings.out is None:
         raise CfgPolicyError("To resume, name the run's folder with --out.")
-    folder = (
-        RunFolder(Path(settings.out).expanduser())
-        if settings.out
-        else RunFolder.new(Path(recipe or "run").stem)
-    )
-    folder.check(settings, resume, overwrite)
-    hardware(settings.trainer)
-    settings = replace(with_absolute_paths(settings), out=None)
-    saved = read_checkpoint(folder.checkpoint) if resume and folder.checkpoint.exists() else {}
-    first_step = saved.get("global_step", 0)
-    if first_step > settings.steps:
-        raise CfgPolicyError(
-            f"Cannot resume to {settings.steps} steps: the run has already made {first_step}."
-        )
-
+    name = Path(recipe or "run").stem
+    folder = RunFolder(Path(settings.out).expanduser()) if settings.out else RunFolder.new(name)
+    hardware(settings)
+    settings, leads = replace(with_absolute_paths(settings), out=None), is_first_process()
     with ExitStack() as stack:
+        if leads:
+            begin = stack.enter_context(folder.claim(settings, resume, overwrite))
+        else:
+            stack.callback(log.setLevel, log.level)
+            log.setLevel(logging.ERROR)
+        saved = read_checkpoint(folder.checkpoint) if resume and folder.checkpoint.exists() else {}
+        if (first_step := saved.get("global_step", 0)) > settings.steps:
+            raise CfgPolicyError(
+                f"Cannot resume to {settings.steps} steps: the run has already made {first_step}."
+            )
         fleet, options = None, settings.evaluation
         if (env := settings.env if env is None else env) is not None:
-            size = min(options.parallel, max(options.episodes, options.selection_episodes))
+            size = min(options.parallel, max(options.episodes, options.selection_episodes)) if leads else 1
             fleet = stack.enter_context(open_fleet(env, settings.env_kwargs, size, filmed=options.videos > 0))
             fleet.reset([SELECTION_SEED])
         demos, recorded = find_demos(settings, episodes, folder.demos if first_step else None)
-        data = prepare_data(demos, settings, fleet)
+        # A checkpoint holds all that came from the first weights, so their run may be gone by now.
+        needs_init = settings.init and (not first_step or Path(settings.init).exists())
+        data = prepare_data(demos, settings, fleet, Policy.load(str(settings.init)) if needs_init else None)
+        if not leads:
+            return Run(folder.path, settings, fit(data, settings, folder.checkpoint, first_step > 0, None)[0])
 
         if first_step:
             data.load_state_dict(saved[type(data).__qualname__])
             log.info(f"Resuming from step {first_step}")
-        folder.clear(keep_progress=first_step > 0)
-        folder.write_config(settings)
+        begin(keep_progress=resume)
         if recorded:
             write_demos(folder.demos, recorded, overwrite=True)
         if data.policy.spec.has_camera:
             save_frames(data.windows, folder.frames)
-        tracker = Tracker(folder.metrics, settings.wandb, as_plain(settings), first_step)
-        stack.enter_context(tracker)
-        module = PolicyModule(data.policy, settings.optimizer)
-        fit(module, data, settings, folder.checkpoint, tracker)
-        done = Run(folder.path, settings, module.averaged_policy())
-        done.policy.save(folder.policy)  # before any rollout can fail
+        tracker, record = stack.enter_context(
+            tracked(folder, settings, data.policy, "train", name, first_step, {})
+        )
+        policy, record.training_seconds = fit(data, settings, folder.checkpoint, first_step > 0, tracker)
+        policy.save(folder.policy)  # before any evaluation can fail
+        record.write(folder)
         del data.windows  # the rollouts need the memory, and Lightning's cycles would keep it
-        if fleet is not None:
-            done.sweep = choose_guidance(done.policy, fleet, settings, folder, tracker)
-            done.policy.save(folder.policy)
-            done.result = report(done.policy, fleet, settings, folder, tracker)
-        if fleet is None or data.held_out.any():
-            done.offline = replay(done.policy, demos, settings, folder, tracker)
+        done = Run(folder.path, settings, policy)
+        try:
+            if fleet is not None:
+                done.sweep = choose_control(policy, fleet, settings, folder, tracker)
+                policy.save(folder.policy)
+                done.result = report(policy, fleet, settings, folder, tracker)
+            if fleet is None or data.held_out.any():
+                done.offline = replay(policy, demos, settings, folder, tracker)
+        except Exception as error:  # an environment may raise anything
+            raise CfgPolicyError(
+                f"The policy is saved in {folder.policy}, but its evaluation failed: "
+                f"{type(error).__name__}: {error}\n--resume tries the evaluation again."
+            ) from error
     log.info(f"The policy is {folder.policy}")
     return done

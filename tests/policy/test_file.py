@@ -10,6 +10,7 @@ import safetensors.torch
 from toys import noisy, trained, untrained
 
 from cfg_policy import CfgPolicyError, Policy, write_demos
+from cfg_policy.policy.file import checksums
 from cfg_policy.settings import ControlSettings
 
 ROBOT = """
@@ -71,7 +72,7 @@ def replace_text(old, new):
         (lambda _, metadata: metadata.pop("format"), "not a cfg-policy policy"),
         (replace_text('"action_size": 2', '"action_size": "two"'), "spec.action_size"),
         (replace_text('"width": 32', '"width": 64'), "does not fit"),
-        (replace_text('"mlp"', '"this:s"'), "not one of"),
+        (replace_text('"gated"', '"this:s"'), "not one of"),
     ],
 )
 def test_a_damaged_file_is_refused_and_imports_nothing(path, damage, cause):
@@ -79,6 +80,7 @@ def test_a_damaged_file_is_refused_and_imports_nothing(path, damage, cause):
         metadata = file.metadata()
     tensors = safetensors.torch.load(path.read_bytes())
     damage(tensors, metadata)
+    metadata["checksums"] = json.dumps(checksums(metadata["policy"], tensors))  # damaged before it was saved
     path.write_bytes(safetensors.torch.save(tensors, metadata))
     with pytest.raises(CfgPolicyError, match=cause):
         Policy.load(path)

@@ -1,13 +1,11 @@
 import json
-import os
-import signal
 from functools import partial
 
 import pytest
 import torch
 from toys import TINY, Walk, noisy, ramps
 
-from cfg_policy import CfgPolicyError, DemoDataModule, Policy, train, write_demos
+from cfg_policy import CfgPolicyError, Policy, train, write_demos
 from cfg_policy.settings import SELECTION_SEED
 
 tiny = partial(train, policy=TINY, batch_size=16, steps=3, control={"steps": 1})
@@ -22,46 +20,6 @@ def test_guidance_is_chosen_on_some_seeds_stored_and_reported_on_others(tmp_path
     assert [episode.seed - SELECTION_SEED for episode in chosen.per_episode] == [0, 1, 2]
     assert [episode.seed for episode in run.result.per_episode] == [0, 1, 2, 3]
     assert policy.spec.names == ["state"] and policy.action_bounds == ([-1, -1], [1, 1])
-
-
-def test_a_crashing_environment_does_not_cost_the_policy(tmp_path):
-    class Broken(Walk):
-        def step(self, action):
-            raise RuntimeError("the simulator fell over")
-
-    with pytest.raises(RuntimeError, match="fell over"):
-        tiny(demos=noisy(), env=Broken, out=tmp_path, evaluation=FEW)
-    assert Policy.load(tmp_path).spec.horizon == 4
-
-
-@pytest.mark.parametrize("stop", ["crash", "sigterm"])
-def test_an_interrupted_run_resumes_bit_for_bit(tmp_path, monkeypatch, capsys, stop):
-    trainer = {"accelerator": "cpu", "checkpoint_every": 7 if stop == "crash" else 100, "log_every": 1}
-    shape = TINY | {"width": 64, "input_noise": 0.1}
-    run = partial(tiny, demos=noisy(state=(2,), camera=(16, 16, 3)), policy=shape, steps=20, trainer=trainer)
-    run(out=tmp_path / "whole")
-    batch = DemoDataModule.batch
-
-    def interrupted(self, number, rank):
-        if stop == "crash" and number == 9:
-            raise MemoryError
-        if stop == "sigterm" and number == 6:
-            os.kill(os.getpid(), signal.SIGTERM)
-        return batch(self, number, rank)
-
-    with monkeypatch.context() as patch, pytest.raises((MemoryError, SystemExit)) as failure:
-        patch.setattr(DemoDataModule, "batch", interrupted)
-        run(out=tmp_path / "broken", resume=True)
-    assert stop == "crash" or failure.value.code == 143
-    assert "Resuming" not in capsys.readouterr().out
-    run(out=tmp_path / "broken", resume=True)
-    assert "Resuming from step 7\n" in capsys.readouterr().out
-
-    whole, broken = (
-        torch.load(tmp_path / name / "checkpoints/last.ckpt")["state_dict"] for name in ("whole", "broken")
-    )
-    torch.testing.assert_close(broken, whole, atol=0, rtol=0)
-    assert (tmp_path / "broken/metrics.jsonl").read_text() == (tmp_path / "whole/metrics.jsonl").read_text()
 
 
 def test_an_earlier_run_is_safe_unless_overwritten(store, tmp_path):

@@ -1,0 +1,272 @@
+"""Learns from a policy's own rollouts, and guides it towards the steps that went well."""
+
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from cfg_policy.data.episodes import Demos, Episode, as_demos, join
+from cfg_policy.data.views import apply_view
+from cfg_policy.errors import CfgPolicyError
+from cfg_policy.evaluation.environments import EnvLike
+from cfg_policy.evaluation.fleet import Fleet, open_fleet
+from cfg_policy.evaluation.record import record_policy
+from cfg_policy.evaluation.results import Result, best, write_results
+from cfg_policy.files import PathLike, write_json
+from cfg_policy.log import log
+from cfg_policy.policy.policy import Policy
+from cfg_policy.settings import (
+    ADVANTAGE,
+    ALL,
+    QUALITY,
+    ROLLOUT_SEED,
+    SELECTION_SEED,
+    Guidance,
+    ImproveSettings,
+    RunSettings,
+    View,
+    validated,
+    views_of,
+)
+from cfg_policy.tracking.tracker import Tracker, figures
+from cfg_policy.training.assess import report, trial
+from cfg_policy.training.datamodule import DemoDataModule
+from cfg_policy.training.fit import fit, read_checkpoint
+from cfg_policy.training.folder import RunFolder
+from cfg_policy.training.recipes import plain
+from cfg_policy.training.record import Record, tracked
+from cfg_policy.training.selection import select
+from cfg_policy.training.sources import named_sets, open_named, with_absolute_paths
+from cfg_policy.training.train import Run
+
+BUDGET = ("rounds", "minutes")  # what may change on a resume
+
+
+@dataclass
+class History:
+    """improve.json. A round counts once it is written here."""
+
+    source: str
+    settings: ImproveSettings
+    rounds: list[dict[str, Any]] = field(default_factory=list)
+
+
+def improve(
+    run: PathLike,
+    out: PathLike | None = None,
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    env: EnvLike | None = None,
+    demos: Iterable[Episode] | None = None,
+    **settings: Any,
+) -> Run:
+    """Do what `cfg-policy improve` does. `env` and `demos` are for a run that got them as Python objects."""
+    source = RunFolder(Path(run).expanduser().resolve())
+    if (base := source.settings()) is None:
+        raise CfgPolicyError(f"{run} is not a run's folder.")
+    if resume and out is None:
+        raise CfgPolicyError("To resume, name the new run's folder with --out.")
+    folder = (
+        RunFolder(Path(out).expanduser().resolve()) if out else RunFolder.new(f"{source.path.name}-improved")
+    )
+    if folder.path == source.path:
+        raise CfgPolicyError("improve writes a new run. Give --out another folder than the one to improve.")
+    history = _history(folder, source, settings, resume)
+    options, start = history.settings, Policy.load(source.path)
+    env = base.env if env is None else env
+    if (env is None or not options.episodes) and not options.rollouts:
+        raise CfgPolicyError(
+            "There is nothing to learn from: the run has no environment. Pass --rollouts PATH."
+        )
+    derived = _derived_settings(base, source, start, options, has_demos=demos is not None)
+    own = None if demos is None else apply_view(as_demos(demos), base.data, base.policy)
+    open_named(derived)  # so that a wrong path shows before any work
+
+    with ExitStack() as stack:
+        claim = stack.enter_context(folder.claim(derived, resume, overwrite, by_rounds=True))
+        fleet = None
+        if env is not None:
+            kwargs = base.env_kwargs if isinstance(env, str) else {}
+            fleet = stack.enter_context(
+                open_fleet(env, kwargs, base.evaluation.parallel, base.evaluation.videos > 0)
+            )
+            fleet.reset([SELECTION_SEED])
+            fleet.probe_renderer()
+        claim(keep_progress=resume)
+        write_json(folder.history, asdict(history))
+        if history.rounds:
+            log.info(f"Resuming from round {len(history.rounds) + 1}")
+        parent = Record.of(source)
+        more = {"improve": asdict(options), "trained_by": parent.wandb_id}
+        named = replace(derived, wandb=replace(parent.beside(derived.wandb), group=derived.wandb.group))
+        unfinished = folder.round(len(history.rounds) + 1).checkpoint
+        checkpointed = len(history.rounds) * options.steps
+        checkpointed += read_checkpoint(unfinished)["global_step"] if unfinished.exists() else 0
+        tracker, record = stack.enter_context(
+            tracked(folder, named, start, "improve", "improve", checkpointed, more)
+        )
+        tracker.use_policy(parent.wandb_id)
+        rounds = Rounds(folder, derived, history, start, own, fleet, tracker)
+        while rounds.has_budget():
+            rounds.play()
+        done = Run(folder.path, rounds.settings(), rounds.best())
+        done.policy.save(folder.policy)
+        folder.write_config(done.settings)
+        record.training_seconds = sum(row["seconds"] for row in history.rounds)
+        record.data_fingerprint = done.policy.demonstrated.fingerprint
+        if fleet is not None:
+            tracker.offset = (len(history.rounds) - 1) * options.steps
+            done.result = report(done.policy, fleet, done.settings, folder, tracker)
+            if QUALITY in done.policy.spec.names and isinstance(scales := done.result.guidance, dict):
+                plainly = trial(
+                    done.policy, fleet, range(done.result.episodes), derived, guidance=scales | {QUALITY: 1}
+                )
+                log.info(f"Unseen seeds, {plainly}")
+                write_results(folder.results, [done.result, plainly])
+    steps = sum(row["env_steps"] for row in history.rounds)
+    log.info(f"{len(history.rounds)} rounds used {steps:,} environment steps. The policy is {folder.policy}")
+    return done
+
+
+def _history(folder: RunFolder, source: RunFolder, given: dict[str, Any], resume: bool) -> History:
+    given = {name: value for name, value in plain(given).items() if value is not None}
+    if unknown := given.keys() - asdict(ImproveSettings()).keys():
+        raise CfgPolicyError(
+            f"{sorted(unknown)} is not among the settings: {list(asdict(ImproveSettings()))}."
+        )
+    rollouts = given.get("rollouts", [])
+    if rollouts := [rollouts] if isinstance(rollouts, str | dict) else rollouts:
+        given["rollouts"] = with_absolute_paths(RunSettings(demos=rollouts)).demos
+    if not resume or (stored := folder.read(folder.history)) is None:
+        return History(str(source.path), validated(ImproveSettings, given, "The settings"))
+    history = validated(History, stored, str(folder.history))
+    before = asdict(history.settings) | {"the run": history.source}
+    history.settings = validated(ImproveSettings, asdict(history.settings) | given, "The settings")
+    for name, now in (asdict(history.settings) | {"the run": str(source.path)}).items():
+        if name not in BUDGET and now != before[name]:
+            raise CfgPolicyError(f"Cannot resume: {name} was {before[name]}, and is now {now}.")
+    return history
+
+
+def _derived_settings(
+    base: RunSettings, source: RunFolder, start: Policy, options: ImproveSettings, has_demos: bool
+) -> RunSettings:
+    """Those of one round's training. The run's view moves into each of its sets, as rollouts need none."""
+    entries: list[Any] = [] if has_demos else [str(source.demos)] if base.records else named_sets(base)
+    if not entries and not has_demos:
+        raise CfgPolicyError("The run's demonstrations were Python objects. Call improve with demos= again.")
+    sets = [{"path": path} | asdict(view) for path, view in views_of(entries, base.data)]
+    return replace(
+        base,
+        demos=[*sets, *options.rollouts],
+        download=None,
+        data=View(),
+        validation=0,
+        init=str(source.path),
+        steps=options.steps,
+        seed=base.seed if options.seed is None else options.seed,
+        record=replace(base.record, episodes=None),
+        policy=replace(start.settings, quality=ADVANTAGE),
+        optimizer=replace(base.optimizer, learning_rate=options.learning_rate),
+        trainer=replace(base.trainer, devices=1),
+        wandb=replace(base.wandb, name=None),
+    )
+
+
+class Rounds:
+    def __init__(
+        self,
+        folder: RunFolder,
+        derived: RunSettings,
+        history: History,
+        start: Policy,
+        own: Demos | None,
+        fleet: Fleet | None,
+        tracker: Tracker,
+    ) -> None:
+        self.folder, self.derived, self.history, self.start = folder, derived, history, start
+        self.own, self.fleet, self.tracker, self.options = own, fleet, tracker, history.settings
+
+    def has_budget(self) -> bool:
+        """Another round must fit in, and needs new rollouts."""
+        seconds = [row["seconds"] for row in self.history.rounds]
+        if not seconds:
+            return True
+        has_time = sum(seconds) + max(seconds) <= 60 * self.options.minutes
+        return has_time and len(seconds) < self.options.rounds and bool(self.fleet and self.options.episodes)
+
+    def best(self) -> Policy:
+        kept = [row["round"] for row in self.history.rounds if row["kept"]]
+        return Policy.load(self.folder.round(kept[-1]).policy) if kept else self.start
+
+    def settings(self) -> RunSettings:
+        stores = (self.folder.round(number).rollouts for number in range(1, len(self.history.rounds) + 2))
+        return replace(
+            self.derived,
+            demos=[*self.derived.demos, *(str(path.resolve()) for path in stores if path.exists())],
+        )
+
+    def play(self) -> None:
+        began, number, options = time.perf_counter(), len(self.history.rounds) + 1, self.options
+        here, champion = self.folder.round(number), self.best()
+        if self.fleet and options.episodes and not here.rollouts.exists():
+            first = ROLLOUT_SEED * (1 + self.derived.seed) + (number - 1) * options.episodes
+            roll = partial(trial, champion, self.fleet, settings=self.derived)
+            record_policy(
+                here.rollouts, champion, roll, range(first, first + options.episodes), self.fleet.size
+            )
+        settings = replace(self.settings(), seed=(self.derived.seed + number) % 2**32)
+        sets = {"the demonstrations": self.own, "the rollouts": open_named(settings)}
+        demos = join({name: some for name, some in sets.items() if some})
+        data = DemoDataModule(demos, settings.policy, settings.batch_size, settings.seed, init=champion)
+        data.policy.action_bounds, data.policy.control = champion.action_bounds, champion.control
+        data.policy.demonstrated.view = champion.demonstrated.view
+        self.tracker.offset = (number - 1) * options.steps
+        policy, _ = fit(data, settings, here.checkpoint, here.checkpoint.exists(), self.tracker)
+        del data.windows
+
+        steps = sum(len(episode) for episode in demos if episode.origin == str(here.rollouts.resolve()))
+        row: dict[str, Any] = {"round": number, "kept": True, "env_steps": steps}
+        if self.fleet is None:
+            policy.control = replace(policy.control, guidance=self._guidances(champion)[0])
+            log.warning(
+                "Warning: with no environment, nothing shows that this policy is better. Try it with care."
+            )
+        else:
+            row |= self._contest(policy, champion, number, steps)
+        policy.save(here.policy)
+        here.checkpoint.unlink()
+        row["seconds"] = time.perf_counter() - began
+        self.tracker.log(options.steps, {f"improve/{name}": value for name, value in row.items()})
+        self.history.rounds.append(row)
+        write_json(self.folder.history, asdict(self.history))
+        self.best().save(self.folder.policy)
+
+    def _guidances(self, champion: Policy) -> list[Guidance]:
+        """On quality, beside whatever the policy is guided on already."""
+        before = champion.control.guidance
+        others = before if isinstance(before, dict) else {} if before in (None, 1) else {ALL: before}
+        return [{**others, QUALITY: scale} for scale in self.options.guidance]
+
+    def _contest(self, policy: Policy, champion: Policy, number: int, steps: int) -> dict[str, Any]:
+        """On seeds that no earlier choice used, so that the champion's luck does not defend it."""
+        assert self.fleet is not None
+        count = self.options.selection_episodes
+        first = SELECTION_SEED + self.derived.evaluation.selection_episodes + (number - 1) * count
+        seeds = range(first, first + count)
+        defence = trial(champion, self.fleet, seeds, self.derived)
+        sweep, _, winner = select(
+            policy, partial(trial, policy, self.fleet, seeds, self.derived), self._guidances(champion), {}
+        )
+        assert winner is not None
+        kept = best([defence, winner], prefer_plain=False) is winner
+        log.info(f"Round {number} is {'kept' if kept else 'dropped'}. Before it, {defence}")
+        self.tracker.log_sweep(sweep, "improve/sweep")
+        results: list[Result] = [defence, *sweep]
+        used = steps + sum(episode.length for result in results for episode in result.per_episode)
+        before = {"success_before": defence.success_rate, "return_before": defence.mean_return}
+        return {"kept": kept, "env_steps": used} | figures(winner) | before
