@@ -274,6 +274,8 @@ class EvaluationSettings:
     """Episodes per value, on seeds of their own."""
     parallel: int = 50
     """Environments at once."""
+    workers: int | None = None
+    """More processes that each run as many. Default: one per spare core, for an environment given by name."""
     max_steps: int | None = None
     """A cap on an episode's length. Default: the environment's own, else 1000."""
     videos: int = 2
@@ -286,7 +288,7 @@ class EvaluationSettings:
     def __post_init__(self) -> None:
         check_range(1, SELECTION_SEED, episodes=self.episodes, selection_episodes=self.selection_episodes)
         check_range(1, parallel=self.parallel, max_steps=self.max_steps)
-        check_range(0, videos=self.videos)
+        check_range(0, videos=self.videos, workers=self.workers)
 
 
 @dataclass

@@ -41,6 +41,7 @@ def evaluate(arguments: list[str]) -> None:
     add(
         "--max_steps", type=int, help="A cap on an episode's length. Default: the run's or the environment's."
     )
+    add("--workers", type=int, help="More processes that each run as many. Default: one per spare core.")
     add("--delay", type=int, default=0, help="Simulate a planner that takes this many ticks.")
     add("--video_folder", type=str, help="Film the first episodes into this folder.")
     add("--videos", type=int, default=EvaluationSettings.videos, help="Episodes to film.")
@@ -126,6 +127,7 @@ def _rollouts(policy: "Policy", run: RunSettings | None, values: Any) -> Iterato
         "episodes",
         "seed",
         "parallel",
+        "workers",
         "env_kwargs",
         "max_steps",
         "videos",

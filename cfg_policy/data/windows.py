@@ -30,6 +30,7 @@ class Windows:
         self.values = {
             item.name: prepare(episodes, self.readers[item.name], policy.env_map) for item in inputs
         }
+        self.resident: dict[str, Tensor] = {}  # copies on the training device
         # A text input holds each step's place among its distinct strings, which are embedded once.
         self.texts: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         for item in inputs:
@@ -47,7 +48,17 @@ class Windows:
     def history(self, item: Input, rows: np.ndarray) -> Tensor:
         episode = self.episode[rows][:, None]
         past = np.maximum(rows[:, None] + np.arange(1 - item.frames, 1), self.first[episode])
-        return torch.from_numpy(self.take(item.name, episode if item.is_goal else past))
+        steps = episode if item.is_goal else past
+        if (copy := self.resident.get(item.name)) is not None:
+            return copy[torch.from_numpy(steps).to(copy.device, non_blocking=True)]
+        return torch.from_numpy(self.take(item.name, steps))
+
+    def move_frames(self, device: torch.device, room: float) -> None:
+        """Keep cameras on the device while they fit in `room` bytes. The other inputs are cheap to send."""
+        for item in self.spec.inputs:
+            if item.is_camera and (room := room - self.values[item.name].nbytes) >= 0:
+                blocks = [torch.from_numpy(block).to(device) for block in self.blocks(item.name)]
+                self.resident[item.name] = torch.cat(blocks)
 
     def chunks(self, rows: np.ndarray) -> Tensor:
         future, last = rows[:, None] + np.arange(self.spec.horizon), self.last[self.episode[rows]][:, None]

@@ -4,8 +4,9 @@ No episode starts from an autoreset, so each has its own seed and short ones are
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -38,6 +39,7 @@ class Outcome(NamedTuple):
 class Fleet(ABC):
     observation: dict[str, Any]  # flat keys, each (size, ...)
     tasks: list[Any]  # what each member's latest reset gave as info["task"], or None
+    remake: Callable[[], AbstractContextManager["Fleet"]] | None = None  # the same again, in any process
     seeds_members = True  # whether each member takes a seed of its own
 
     def __init__(self, env: Any, size: int, action_space: Any) -> None:
@@ -168,7 +170,24 @@ def open_fleet(env: EnvLike, kwargs: Mapping[str, Any], size: int, filmed: bool)
                 raise CfgPolicyError("The factory must make a new environment at each call.")
         elif kwargs:
             raise CfgPolicyError("env_kwargs cannot reach an environment that is already made.")
-        yield Vectorised(envs[0]) if _is_vector(envs[0]) else Copies(envs)
+        fleet = Vectorised(envs[0]) if _is_vector(envs[0]) else Copies(envs)
+        if isinstance(env, str) and isinstance(fleet, Copies):
+            fleet.remake = partial(_reopen, env, kwargs, size, filmed, _registration(fleet))
+        yield fleet
+
+
+@contextmanager
+def _reopen(
+    env: str, kwargs: Mapping[str, Any], size: int, filmed: bool, registration: str
+) -> Iterator[Fleet]:
+    with open_fleet(env, kwargs, size, filmed) as fleet:
+        if not isinstance(fleet, Copies) or _registration(fleet) != registration:
+            raise CfgPolicyError(f"{env} is another environment in this process.")
+        yield fleet
+
+
+def _registration(fleet: Copies) -> str:
+    return repr(getattr(getattr(fleet.envs[0], "unwrapped", None), "spec", None))
 
 
 def _is_vector(env: Any) -> bool:

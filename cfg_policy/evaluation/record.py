@@ -43,7 +43,7 @@ def record_policy(
     bare = BARE if "" in mapped else inputs[0].selector.key
 
     def episodes() -> Iterator[Episode]:
-        for first in trange(0, len(seeds), at_once, desc="Rolling out", unit="wave"):
+        for first in trange(0, len(seeds), at_once, desc="Rolling out", leave=False):
             for rollout in roll_out(seeds[first : first + at_once], keep=keys).per_episode:
                 seen, actions, rewards = zip(*rollout.steps, strict=True)
                 observations = {key or bare: np.array([step[key] for step in seen]) for key in seen[0]}

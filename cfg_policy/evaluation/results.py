@@ -35,6 +35,7 @@ class Rollout:
     total_reward: float = 0.0
     max_reward: float = -math.inf
     length: int = 0
+    ended: bool = False  # by the environment, and not by our cap on its length
     task: str | None = None  # as the environment's reset named it
     steps: list[tuple[dict[str, Any], Any, float]] = field(default_factory=list, repr=False)  # if kept
     path: list[Any] = field(default_factory=list, repr=False)  # the traced columns, per step

@@ -1,25 +1,33 @@
 """Runs a policy in an environment."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import torch
 from tqdm import tqdm
 
-from cfg_policy.control.controller import Controller, as_policy
+from cfg_policy.control.controller import as_policy
 from cfg_policy.errors import CfgPolicyError
 from cfg_policy.evaluation.environments import STEP_CAP, EnvLike
 from cfg_policy.evaluation.fleet import Fleet, open_fleet
-from cfg_policy.evaluation.results import Result, Rollout, guidance_label
-from cfg_policy.evaluation.video import Video
+from cfg_policy.evaluation.results import Result, guidance_label
+from cfg_policy.evaluation.waves import Waves
+from cfg_policy.evaluation.workers import share
 from cfg_policy.files import PathLike
 from cfg_policy.log import log
-from cfg_policy.policy.observations import as_array
+from cfg_policy.networks.parts import has_own_parts
 from cfg_policy.policy.policy import Policy
 from cfg_policy.settings import EvaluationSettings, Guidance, check_range
 from cfg_policy.spec import Selector, check_names
+
+BATCHED = 16  # from this many environments on, PyTorch plans nearly as fast as a compiled graph
+WORTH_COMPILING = 300  # episodes
+MOST_WORKERS = 7
 
 
 def evaluate(
@@ -30,6 +38,7 @@ def evaluate(
     guidance: Guidance | None = None,
     *,
     parallel: int = EvaluationSettings.parallel,
+    workers: int | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     max_steps: int | None = None,
     video_folder: PathLike | None = None,
@@ -42,7 +51,7 @@ def evaluate(
     `video_folder`, the first episodes are filmed. Other keywords go to the Controller.
     """
     check_range(1, episodes=episodes, parallel=parallel, max_steps=max_steps)
-    check_range(0, seed=seed, videos=videos)
+    check_range(0, workers=workers, seed=seed, videos=videos)
     policy = as_policy(policy)
     check_names("env_map", policy.env_map, policy.spec.names)
     seeds = range(seed, seed + episodes)
@@ -54,21 +63,13 @@ def evaluate(
             if not fleet.renders:
                 raise CfgPolicyError("Videos need an environment that renders, with render_mode 'rgb_array'.")
             films = video_paths(Path(video_folder).expanduser(), seeds[:videos])
-        return roll_out(policy, fleet, seeds, max_steps, films=films, guidance=guidance, **control)
+        return roll_out(
+            policy, fleet, seeds, max_steps, workers=workers, films=films, guidance=guidance, **control
+        )
 
 
 def video_paths(folder: Path, seeds: Sequence[int]) -> dict[int, Path]:
     return {seed: folder / f"seed-{seed}.mp4" for seed in seeds}
-
-
-def traced(fleet: Fleet, trace: Selector) -> np.ndarray:
-    """The traced columns of the present observation: (size, 2)."""
-    values = as_array(fleet.observation.get(trace.key, ()), trace.key)
-    if values.ndim != 2 or len(trace.columns(values.shape[1])) != 2:
-        raise CfgPolicyError(
-            f"evaluation.trace, '{trace}', must be two columns of {list(fleet.observation)}."
-        )
-    return values[:, trace.columns(values.shape[1])]
 
 
 def roll_out(
@@ -77,31 +78,42 @@ def roll_out(
     seeds: Sequence[int],
     max_steps: int | None,
     *,
+    workers: int | None = None,
     films: Mapping[int, Path] | None = None,
     scene: int | None = None,
     trace: Selector | None = None,
     keep: Sequence[str] = (),
     **control: Any,
 ) -> Result:
-    """One episode per seed. With `scene`, all start from that seed, and only their noise differs.
+    """One episode per seed. The keywords are those of `Waves` and of the Controller."""
+    waves = [seeds[first : first + fleet.size] for first in range(0, len(seeds), fleet.size)]
+    on_cpu = str(control.get("device") or ("cuda" if torch.cuda.is_available() else "cpu")) == "cpu"
+    if on_cpu and fleet.size >= BATCHED and len(seeds) < WORTH_COMPILING:
+        control.setdefault("runtime", "eager")
+    # One environment may be one robot. Only what has been made many times by its name is made again.
+    can_share = on_cpu and fleet.remake and fleet.size >= BATCHED and not has_own_parts(policy.settings)
+    spare = torch.get_num_threads() - 1 if workers is None else workers
+    workers = min(spare, (len(waves) - 1) // 2, MOST_WORKERS) if can_share else 0
+    limit = max_steps or fleet.step_limit or STEP_CAP
+    options: dict[str, Any] = {"limit": limit, "scene": scene, "trace": trace, "keep": keep} | control
 
-    With `keep`, each episode holds its steps, with those keys of the observation.
-    """
-    controller = Controller(policy, num_envs=fleet.size, action_space=fleet.action_space, **control)
-    guidance = 1.0 if controller.control.guidance is None else controller.control.guidance
-    result = Result(guidance, [Rollout(int(seed)) for seed in seeds], list((films or {}).values()))
-    limit, cut_short = max_steps or fleet.step_limit or STEP_CAP, 0
-    title = f"Guidance {guidance_label(guidance)}"
-    with tqdm(total=len(seeds), desc=title, unit="episode", leave=False) as progress:
-        for first in range(0, len(seeds), fleet.size):
-            wave = result.per_episode[first : first + fleet.size]
-            own_seeds = [episode.seed for episode in wave]
-            fleet.reset(own_seeds if scene is None else [scene] * len(wave))
-            controller.reset([*own_seeds, *[None] * (fleet.size - len(wave))])
-            for episode, task in zip(wave, fleet.tasks, strict=False):
-                episode.task = task if isinstance(task, str) else None
-            cut_short += _run_wave(controller, fleet, wave, limit, films or {}, trace, keep, progress)
-    if cut_short and not max_steps:
+    with _threads(1 if workers else torch.get_num_threads()):
+        here = Waves(policy, fleet, films=films or {}, **options)
+        guidance = 1.0 if (scale := here.controller.control.guidance) is None else scale
+        elsewhere = partial(_waves_elsewhere, policy, fleet.remake, options)
+        filmed = math.ceil(len(films or ()) / fleet.size)
+        played = {}
+        with tqdm(
+            total=len(seeds), desc=f"Guidance {guidance_label(guidance)}", unit="episode", leave=False
+        ) as bar:
+            here.on_finished = bar.update
+            for place, episodes in share(waves, here, elsewhere, workers, filmed):
+                played[place] = episodes
+                bar.update(sum(map(len, played.values())) - bar.n)
+    result = Result(
+        guidance, [e for place in sorted(played) for e in played[place]], list((films or {}).values())
+    )
+    if (cut_short := sum(not episode.ended for episode in result.per_episode)) and not max_steps:
         log.warning(f"{cut_short} episodes were stopped after {limit} steps. Set max_steps to change that.")
     if result.successes is not None:  # an environment may speak of success only when there is one
         for episode in result.per_episode:
@@ -109,49 +121,18 @@ def roll_out(
     return result
 
 
-def _run_wave(
-    controller: Controller,
-    fleet: Fleet,
-    wave: list[Rollout],
-    limit: int,
-    films: Mapping[int, Path],
-    trace: Selector | None,
-    keep: Sequence[str],
-    progress: tqdm,
-) -> int:
-    """Fill in the wave's episodes, and return how many reached the limit unfinished."""
-    active = np.arange(fleet.size) < len(wave)
-    space = fleet.action_space
-    with ExitStack() as stack:
-        videos = {
-            member: stack.enter_context(closing(Video(films[episode.seed], fleet.frame_rate)))
-            for member, episode in enumerate(wave)
-            if episode.seed in films
-        }
-        for _ in range(limit):
-            members = np.flatnonzero(active).tolist()
-            if not members:
-                break
-            for member in videos.keys() & members:
-                videos[member].add(fleet.render(member))
-            if trace is not None:
-                for member, point in zip(members, traced(fleet, trace)[members], strict=True):
-                    wave[member].path.append(point)
-            actions = controller.act(fleet.observation, active).clip(space.low.ravel(), space.high.ravel())
-            seen = {key: fleet.observation[key].copy() for key in keep if key in fleet.observation}
-            outcomes = fleet.step(actions.astype(space.dtype).reshape(-1, *space.shape), members)
-            for member, (reward, done, success) in zip(members, outcomes, strict=True):
-                episode = wave[member]
-                if keep:
-                    episode.steps.append(
-                        ({key: rows[member] for key, rows in seen.items()}, actions[member], reward)
-                    )
-                episode.length += 1
-                episode.total_reward += reward
-                episode.max_reward = max(episode.max_reward, reward)
-                if success is not None:
-                    episode.success = episode.success or success
-                active[member] = not done
-            progress.update(len(members) - active.sum())
-    progress.update(active.sum())
-    return int(active.sum())
+@contextmanager
+def _threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def _waves_elsewhere(policy: Policy, remake: Any, options: dict[str, Any]) -> Iterator[Waves]:
+    log.setLevel(logging.ERROR)  # the first process has said it all
+    with remake() as fleet:
+        yield Waves(policy, fleet, films={}, **options)

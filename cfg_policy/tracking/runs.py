@@ -14,7 +14,7 @@ from cfg_policy.files import POLICY_FILE, RUN_FILES
 from cfg_policy.spec import flatten
 
 INCIDENTAL = re.compile(
-    r"(improve\.)?seed|out|trained_by|wandb\..*|trainer\.(log|checkpoint)_every|evaluation\.(parallel|videos|trace|extent)"
+    r"(improve\.)?seed|out|trained_by|wandb\..*|trainer\.(log|checkpoint)_every|evaluation\.(parallel|workers|videos|trace|extent)"
 )
 
 

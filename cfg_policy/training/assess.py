@@ -12,7 +12,8 @@ from cfg_policy.evaluation.fleet import Fleet
 from cfg_policy.evaluation.offline import evaluate_offline
 from cfg_policy.evaluation.offline_report import OfflineReport
 from cfg_policy.evaluation.results import Result, best, write_results
-from cfg_policy.evaluation.rollouts import roll_out, traced, video_paths
+from cfg_policy.evaluation.rollouts import roll_out, video_paths
+from cfg_policy.evaluation.waves import traced
 from cfg_policy.log import log
 from cfg_policy.policy.observations import as_array, locate
 from cfg_policy.policy.policy import Policy
@@ -66,7 +67,15 @@ def _check_action_units(policy: Policy, fleet: Fleet) -> None:
 
 
 def trial(policy: Policy, fleet: Fleet, seeds: range, settings: RunSettings, **options: Any) -> Result:
-    return roll_out(policy, fleet, seeds, settings.evaluation.max_steps, device=_device(settings), **options)
+    return roll_out(
+        policy,
+        fleet,
+        seeds,
+        settings.evaluation.max_steps,
+        workers=settings.evaluation.workers,
+        device=_device(settings),
+        **options,
+    )
 
 
 def _device(settings: RunSettings) -> str | None:

@@ -101,6 +101,8 @@ class DemoDataModule(lightning.LightningDataModule):
 
     def train_dataloader(self) -> "Batches":
         assert self.trainer is not None
+        if (device := self.trainer.strategy.root_device).type == "cuda" and not self.windows.resident:
+            self.windows.move_frames(device, room=torch.cuda.mem_get_info(device)[0] / 3)
         return Batches(self, self.trainer)
 
     @cached_property

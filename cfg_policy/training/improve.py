@@ -215,9 +215,13 @@ class Rounds:
         here, champion = self.folder.round(number), self.best()
         if self.fleet and options.episodes and not here.rollouts.exists():
             first = ROLLOUT_SEED * (1 + self.derived.seed) + (number - 1) * options.episodes
-            roll = partial(trial, champion, self.fleet, settings=self.derived)
+            roll = partial(trial, champion, self.fleet, settings=self.derived, runtime="auto")
             record_policy(
-                here.rollouts, champion, roll, range(first, first + options.episodes), self.fleet.size
+                here.rollouts,
+                champion,
+                roll,
+                range(first, first + options.episodes),
+                (4 if champion.spec.has_camera else 20) * self.fleet.size,
             )
         settings = replace(self.settings(), seed=(self.derived.seed + number) % 2**32)
         sets = {"the demonstrations": self.own, "the rollouts": open_named(settings)}

@@ -83,3 +83,12 @@ def test_kinds_are_inferred_and_bookkeeping_is_left_out():
 def test_mistakes_are_named(episodes, settings, cause):
     with pytest.raises(CfgPolicyError, match=cause):
         data_for(episodes, **settings)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_frames_that_fit_on_the_device_give_the_same_batches(device):
+    data = data_for(noisy(left=(16, 16, 3), right=(16, 16, 3)))
+    before = data.batch(0).observations
+    data.windows.move_frames(torch.device(device), room=1.5 * data.windows.values["left"].nbytes)
+    assert list(data.windows.resident) == ["left"]
+    torch.testing.assert_close([values.cpu() for values in data.batch(0).observations], before)

@@ -1,7 +1,9 @@
+import threading
 from functools import partial
 
 import av
 import gymnasium as gym
+import loky
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,8 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from toys import Walk, noisy, untrained
 
 from cfg_policy import CfgPolicyError, Controller, evaluate
+from cfg_policy.evaluation import workers
+from cfg_policy.evaluation.waves import Waves
 from cfg_policy.settings import ROVER
 
 run = partial(evaluate, episodes=7, seed=10, steps=2, runtime="eager")
@@ -133,3 +137,24 @@ def test_videos_show_whole_episodes(tmp_path):
 def test_mistakes_are_named(policy, env, options, cause):
     with pytest.raises(CfgPolicyError, match=cause):
         run(policy, env, **options)
+
+
+def test_a_worker_process_takes_waves_and_changes_no_result(monkeypatch):
+    policy, options = untrained(), {"episodes": 48, "parallel": 16, "steps": 1, "device": "cpu"}
+    alone = evaluate(policy, "toys:Walk", workers=0, **options)
+    play, played, work, taken = Waves.__call__, [], workers._work, threading.Event()
+
+    def slowly(self, seeds):
+        assert taken.wait(100)
+        played.append(seeds)
+        return play(self, seeds)
+
+    submit = loky.ProcessPoolExecutor.submit
+    monkeypatch.setattr(
+        loky.ProcessPoolExecutor,
+        "submit",
+        lambda pool, task, *a: (task is work and taken.set(), submit(pool, task, *a))[1],
+    )
+    monkeypatch.setattr(Waves, "__call__", slowly)
+    assert evaluate(policy, "toys:Walk", workers=1, **options).as_dict() == alone.as_dict()
+    assert range(32, 48) not in played

@@ -1,0 +1,77 @@
+"""Shares waves of episodes between this process and others. A wave gives the same result in any of them."""
+
+import threading
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import cache
+from typing import Any
+
+import loky
+
+Runner = Callable[[Any], Any]
+IDLE_SECONDS = 120  # a worker outlives one evaluation, since starting it costs seconds
+
+_open = ExitStack()  # this and `_runners` are a worker's own
+_runners: dict[uuid.UUID, Runner] = {}
+
+
+def share(
+    waves: Sequence[Any],
+    run: Runner,
+    elsewhere: Callable[[], AbstractContextManager[Runner]],
+    workers: int,
+    own: int,
+) -> Iterator[tuple[int, Any]]:
+    """Each wave's place and outcome. A worker enters `elsewhere()` for a `run` of its own.
+
+    The first `own` waves stay here. One that fails in a worker runs here again, and so raises as usual.
+    """
+    waiting, lock, job = deque(range(len(waves))), threading.Lock(), uuid.uuid4()
+    given: dict[int, Future] = {}
+
+    def assist(worker: loky.ProcessPoolExecutor) -> None:
+        with suppress(Exception):
+            worker.submit(_begin, job, elsewhere).result()  # a worker that is slow to start holds up no wave
+            while True:
+                with lock:
+                    if not waiting or waiting[-1] < own:
+                        return
+                    future: Future = worker.submit(_work, job, waves[waiting[-1]])
+                    given[waiting.pop()] = future
+                future.result()
+
+    for number in range(workers):
+        threading.Thread(target=assist, args=[_worker(number)], daemon=True).start()
+    try:
+        while True:
+            with lock:
+                if not waiting:
+                    break
+                place = waiting.popleft()
+            yield place, run(waves[place])
+    finally:
+        with lock:
+            waiting.clear()
+    for place, future in given.items():
+        if future.exception():
+            _worker.cache_clear()
+        yield place, run(waves[place]) if future.exception() else future.result()
+
+
+@cache
+def _worker(_: int) -> loky.ProcessPoolExecutor:
+    # Unlike multiprocessing, loky neither forks a simulator's state nor runs the user's script again.
+    return loky.ProcessPoolExecutor(1, timeout=IDLE_SECONDS, env={"OMP_NUM_THREADS": "1"})
+
+
+def _begin(job: uuid.UUID, elsewhere: Callable[[], AbstractContextManager[Runner]]) -> None:
+    _runners.clear()
+    _open.close()
+    _runners[job] = _open.enter_context(elsewhere())
+
+
+def _work(job: uuid.UUID, wave: Any) -> Any:
+    return _runners[job](wave)
