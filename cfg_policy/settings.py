@@ -357,8 +357,10 @@ class ImproveSettings:
     """Default: the run's."""
 
     def __post_init__(self) -> None:
-        check_range(1, rounds=self.rounds, steps=self.steps, selection_episodes=self.selection_episodes)
-        check_range(0, minutes=self.minutes, episodes=self.episodes, learning_rate=self.learning_rate)
+        check_range(1, rounds=self.rounds, steps=self.steps)
+        check_range(1, 10_000, selection_episodes=self.selection_episodes)
+        check_range(0, 100_000, episodes=self.episodes)
+        check_range(0, minutes=self.minutes, learning_rate=self.learning_rate)
         check_range(0, 2**32 - 1, seed=self.seed)
         if not self.guidance:
             raise CfgPolicyError("guidance needs at least one scale.")

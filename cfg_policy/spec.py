@@ -10,7 +10,6 @@ from cfg_policy.errors import CfgPolicyError
 from cfg_policy.settings import ActionKind, Kind, RotationForm
 
 ACTION = "action"
-BARE = "observation"  # in stored rollouts, the key of a bare array that env_map takes columns from
 
 
 def flatten(observation: Any, prefix: str = "") -> dict[str, Any]:
@@ -94,6 +93,11 @@ class Input:
     @cached_property
     def selector(self) -> Selector:
         return Selector.parse(self.source)
+
+    @property
+    def own_key(self) -> str:
+        """Where stored rollouts hold this input, if the environment lacks the rest of its recorded key."""
+        return f"input {self.name}".translate(str.maketrans("[]:", "()-"))
 
     @property
     def is_camera(self) -> bool:

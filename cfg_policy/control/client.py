@@ -10,7 +10,7 @@ import numpy as np
 from websockets.exceptions import WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
-from cfg_policy.control.protocol import API_KEY_VARIABLE, pack, unpack
+from cfg_policy.control.protocol import API_KEY_VARIABLE, IS_READ, pack, unpack
 from cfg_policy.errors import CfgPolicyError
 from cfg_policy.policy.description import Bounds, Demonstrated, Description
 from cfg_policy.policy.policy import Request
@@ -57,7 +57,11 @@ class RemotePlanner:
         chunks = []
         for member, length in enumerate(request.committed):
             seen = zip(self.readers, request.values, strict=True)
-            message = {"noise": request.noise[member], "prefix": request.prefix[member, :length]}
+            message = {
+                IS_READ: True,
+                "noise": request.noise[member],
+                "prefix": request.prefix[member, :length],
+            }
             message |= {reader.item.name: reader.unread(values[member]) for reader, values in seen}
             chunks.append(self._exchange(pack(message))["plan"])
         return np.stack(chunks)

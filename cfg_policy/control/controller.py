@@ -91,7 +91,7 @@ class Controller:
                 if seeds[member] is not None:
                     self._generators[member] = noise_generator(seeds[member])
         self._fresh[chosen] = True
-        self._timeline.age[chosen] = self.replan_every
+        self._timeline.expire(chosen, self.replan_every)
 
     def act(self, observation: Any, active: Any = None) -> np.ndarray:
         """The observation as the environment gave it -> the action, (action,) or (num_envs, action).

@@ -9,6 +9,7 @@ import numpy as np
 from cfg_policy.errors import CfgPolicyError
 
 API_KEY_VARIABLE = "CFG_POLICY_API_KEY"
+IS_READ = "cfg_policy_inputs"  # in a request: the inputs are under their own names, past any env_map
 PLAIN_TYPE = re.compile(r"[<>|=]?([biuf]\d{1,2}|[US]\d{1,4})")
 MOST_ITEMS = 100_000  # in a message's lists and maps; each costs far more memory than its byte on the wire
 LONGEST_STRING = 10_000

@@ -73,7 +73,7 @@ class RealTimeController(Controller):
         super().__init__(policy, guidance, replan_every, **options)
         spec, demonstrated = self.policy.spec, self.policy.demonstrated
         declared = action_kinds(action_kind, spec.action_size, spec.action_names)
-        kinds = tuple(new or old for new, old in zip(declared, spec.kinds, strict=True))
+        kinds = tuple(trained or given for trained, given in zip(spec.kinds, declared, strict=True))
         self._spec = self._timeline.spec = replace(spec, action_kinds=kinds)
         if None in kinds:
             log.warning(
@@ -87,10 +87,10 @@ class RealTimeController(Controller):
         is_limited = [limit_steps and kind == "position" for kind in kinds]
         self._largest = np.where(is_limited, demonstrated.largest_step or np.inf, np.inf).astype(np.float32)
         self._check_range = RangeCheck(self._history.inputs if check_range else (), demonstrated)
-        self._check_rate = RateCheck(spec.control_period if check_rate else None)
+        self._check_rate = RateCheck(spec.control_period, patience) if check_rate else None
         self._clock, self._patience = clock, patience
         self._worker: Executor = ThreadPoolExecutor(1, "cfg-policy planner")
-        self.statistics = Statistics()
+        self.statistics, self._is_closed = Statistics(), False
         self._delays = deque([self._warm_up()], maxlen=DELAYS_REMEMBERED)
         self._pending: Future[tuple[np.ndarray, float]] | None = None
         self.reset()
@@ -107,10 +107,11 @@ class RealTimeController(Controller):
         self._failure: Exception | None = None
         self._dry_since: float | None = None
         self._asked_at = self._committed_ticks = 0
-        self._check_rate.times.clear()
 
     def act(self, observation: Any, active: Any = None) -> np.ndarray:
         """The observation as the robot gave it -> the action (action,)."""
+        if self._is_closed:
+            raise CfgPolicyError("This controller is closed. Make a new one.")
         if self._failure is not None:
             raise CfgPolicyError(f"Call reset before going on. Control stopped because: {self._failure}")
         if active is not None:
@@ -128,7 +129,7 @@ class RealTimeController(Controller):
 
     def close(self) -> None:
         self._worker.shutdown(wait=False, cancel_futures=True)
-        self._failure = CfgPolicyError("the controller was closed")
+        self._is_closed = True
         super().close()
 
     def _warm_up(self) -> int:
@@ -147,11 +148,14 @@ class RealTimeController(Controller):
     def _start(self) -> np.ndarray:
         self._receive(self._submit(self._request(ROBOT, 0)), 0)
         self._fresh[0] = False
+        if self._check_rate:
+            self._check_rate.start(self._clock())
         return self._timeline.take(True)[0]
 
     def _continue(self, last: np.ndarray) -> np.ndarray:
         now, timeline, tick = self._clock(), self._timeline, self.statistics.ticks
-        self._check_rate(now)
+        if self._check_rate:
+            self._check_rate(now)
         if self._pending is not None and self._pending.done():
             self._delays.append(delay := tick - self._asked_at)
             self.statistics.late_plans += delay > self._committed_ticks
@@ -164,8 +168,11 @@ class RealTimeController(Controller):
             self._dry_since = None
         self.delay = max(self._delays)
         if self._pending is None and (timeline.age[0] >= self.replan_every or left <= self.delay + 1):
-            self._pending = self._submit(self._request(ROBOT, self.delay))
-            self._asked_at, self._committed_ticks = tick, max(self.delay, timeline.commit)
+            # Rows past the old plan's end are no actions. Committed, they would come back as if they were.
+            self._asked_at, self._committed_ticks = tick, min(max(self.delay, timeline.commit), max(0, left))
+            request = self._request(ROBOT, self.delay)
+            real = self._committed_ticks and self._committed_ticks + timeline.lead
+            self._pending = self._submit(request._replace(committed=request.committed.clip(max=real)))
         planned = timeline.take(True)[0]
         command = limit_step(planned, last, self._largest, self._spec)
         self.statistics.limited_steps += command is not planned

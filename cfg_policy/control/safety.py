@@ -1,7 +1,6 @@
 """Checks between a policy and a real robot, against what the demonstrations did."""
 
 import statistics
-from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,7 +15,7 @@ from cfg_policy.spec import Input, Spec
 
 FAR, DRIFTED = 1.0, 0.1  # outside a column's demonstrated range, in widths of that range
 RATE_FAR, RATE_DRIFTED = 1.5, 1.1  # ratios of tick rates
-TICKS_TIMED = 10
+TICKS_TIMED, STALE_TICKS = 10, 5
 
 
 class RangeCheck:
@@ -56,17 +55,28 @@ class RangeCheck:
 
 
 class RateCheck:
-    def __init__(self, period: float | None) -> None:
-        self.period = period
-        self.times: deque[float] = deque(maxlen=TICKS_TIMED + 1)
-        self.warned = False
+    def __init__(self, period: float | None, patience: float) -> None:
+        self.period, self.patience = period, patience
+        self.intervals: list[float] = []
+        self.latest, self.usual, self.warned = 0.0, period, False
+
+    def start(self, now: float) -> None:
+        self.latest, self.intervals = now, []
 
     def __call__(self, now: float) -> None:
-        self.times.append(now)
-        if self.period is None or len(self.times) <= TICKS_TIMED:
+        gap, self.latest = now - self.latest, now
+        if self.usual is not None and gap > max(self.patience, STALE_TICKS * self.usual):
+            raise CfgPolicyError(
+                f"act was not called for {gap:.3g} s, so the history and the plan are stale."
+            )
+        self.intervals.append(gap)
+        self.usual = self.usual or gap
+        if len(self.intervals) < TICKS_TIMED:
             return
-        taken = max(1e-9, statistics.median(np.diff(self.times)))
-        self.times.clear()
+        taken, self.intervals = max(1e-9, statistics.median(self.intervals)), []
+        self.usual = taken
+        if self.period is None:
+            return
         ratio = max(taken / self.period, self.period / taken)
         finding = (
             f"act is called at {1 / taken:.3g} Hz, but the demonstrations ran at {1 / self.period:.3g} Hz."

@@ -21,7 +21,7 @@ from websockets.frames import CloseCode
 from websockets.http11 import Request, Response
 
 from cfg_policy.control.controller import action_bounds
-from cfg_policy.control.protocol import API_KEY_VARIABLE, pack, unpack
+from cfg_policy.control.protocol import API_KEY_VARIABLE, IS_READ, pack, unpack
 from cfg_policy.control.runtimes import Device, LocalPlanner
 from cfg_policy.control.timeline import Timeline
 from cfg_policy.errors import CfgPolicyError
@@ -87,7 +87,7 @@ class PolicyServer:
         worded = [item.name for item in inputs if self.policy.readers[item.name].reads_strings]
         if len(worded) == 1 and "prompt" in flat:  # openpi's name for the instruction
             flat.setdefault(worded[0], flat["prompt"])
-        places = locate(inputs, flat, self.policy.env_map)
+        places = locate(inputs, flat, {} if flat.get(IS_READ) is True else self.policy.env_map)
         stacks = {places[item.name].key: _stack(flat[places[item.name].key], item)[None] for item in inputs}
         seed, noise, prefix = (
             None if key in stacks else flat.get(key) for key in ("seed", "noise", "prefix")
@@ -96,7 +96,7 @@ class PolicyServer:
             raise CfgPolicyError("seed must be a whole number.")
         noise, prefix = (None if v is None else as_array(v, "noise or prefix")[None] for v in (noise, prefix))
         request = self.policy.request(
-            self.plans.planner, stacks, None if seed is None else int(seed), noise, prefix
+            self.plans.planner, stacks, places, None if seed is None else int(seed), noise, prefix
         )
         plan = self.plans(request)[0].clip(*self.bounds)
         timing = {"infer_ms": 1e3 * (time.perf_counter() - start)}

@@ -44,6 +44,10 @@ class Timeline:
         self.age += moving
         return self.rows[self._members, np.minimum(self.age + (self.lead - 1), len(self._places) - 1)]
 
+    def expire(self, members: np.ndarray, age: int) -> None:
+        """Make new plans due. Until one comes, such a member repeats its last action."""
+        self.rows[members], self.age[members] = self.take(False)[members, None], age
+
     def ahead(self, members: np.ndarray) -> np.ndarray:
         """Their plans as if made on this tick's observation."""
         places = np.minimum(self.age[members, None] + self._places, len(self._places) - 1)

@@ -37,7 +37,7 @@ def examine(demos: Demos, keys: Iterable[str], frames: Mapping[str, np.ndarray])
         found.keys[key] = {"shape": list(first.shape[1:]), "dtype": str(first.dtype)}
         if key in frames:
             _examine_camera(found, demos, key, having, frames[key])
-        elif first.dtype.kind in "biuf":
+        elif first.dtype.kind in "biuf" and all(first.shape):
             _examine_numbers(found, demos, key, [(e, column_of(e, key).blocks()) for e in having])
             if (
                 not lacking
@@ -47,9 +47,9 @@ def examine(demos: Demos, keys: Iterable[str], frames: Mapping[str, np.ndarray])
             ):
                 for track, episode in zip(tracks, demos, strict=True):
                     track.append(column_of(episode, key)[:].reshape(len(episode), -1))
-        elif isinstance(first[:1].flat[0], str):
-            texts = sorted({text for episode in having for text in column_of(episode, key)[:].flat})
-            found.keys[key] |= {"dtype": "text", "values": [str(text) for text in texts]}
+        elif any(isinstance(value, str) for value in first[:1].flat):
+            texts = sorted({str(text) for episode in having for text in column_of(episode, key)[:].flat})
+            found.keys[key] |= {"dtype": "text", "values": texts}
     _find_pauses(found, demos, [np.concatenate(track, axis=1) for track in tracks])
     _find_time_gaps(found, demos)
     digests = [episode.digest for episode in demos]

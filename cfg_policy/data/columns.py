@@ -16,6 +16,7 @@ from cfg_policy.errors import CfgPolicyError
 MOST_STEPS = 50_000_000
 MOST_STEP_BYTES = 256 * 2**20
 BLOCK_BYTES = 16 * 2**20
+KEPT_STEP_BYTES = 1024  # a key that is no larger stays in memory
 LFS_POINTER = b"version https://git-lfs"
 
 

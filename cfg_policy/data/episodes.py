@@ -31,6 +31,8 @@ class Episode:
     number: int = 0  # as recorded
     origin: str = ""  # the set that it belongs to, among several
     digest: str = ""  # of its actions as recorded, so that copies and views of it are recognised
+    recorded: "Episode | None" = field(default=None, repr=False)  # before a view shifted or cut it
+    steps: range | None = None  # those of the recording that a view kept
 
     def __len__(self) -> int:
         return len(self.actions)
@@ -51,6 +53,9 @@ class Demos(Sequence[Episode]):
     extras: frozenset[str] = frozenset()  # keys that the format itself sets apart from the sensors
     splits: dict[str, list[int]] = field(default_factory=dict)  # episode numbers, by name
     notes: list[str] = field(default_factory=list)  # what the reader found amiss
+    faults: dict[str, str] = field(default_factory=dict)  # by key: what stops a run that uses it
+    broken: dict[int, str] = field(default_factory=dict)  # why an episode, by number, cannot be read
+    poses: frozenset[str] = frozenset()  # sensors whose later values were taken as the actions
 
     def __len__(self) -> int:
         return len(self.episodes)
@@ -73,8 +78,13 @@ class Demos(Sequence[Episode]):
     def label_keys(self) -> list[str]:
         return list(dict.fromkeys(key for episode in self for key in episode.labels))
 
+    def require(self, key: str) -> None:
+        if key in self.faults:
+            raise CfgPolicyError(self.faults[key])
+
     def names_of(self, key: str, width: int) -> tuple[str, ...] | None:
         """A key's column names, unless they do not fit it."""
+        self.require(key)
         names = self.column_names.get(key, ())
         return tuple(names) if len(names) == width else None
 
@@ -123,9 +133,11 @@ def join(sets: Mapping[str, Demos]) -> Demos:
     for name, demos in sets.items():
         for key, columns in demos.column_names.items():
             if (before := joined.column_names.setdefault(key, columns)) != columns:
-                raise CfgPolicyError(f"The sets name the columns of '{key}' as {before} and as {columns}.")
+                joined.faults[key] = f"The sets name the columns of '{key}' as {before} and as {columns}."
         joined.episodes += [replace(episode, origin=name) for episode in demos]
         joined.extras |= demos.extras
+        joined.poses |= demos.poses
+        joined.faults |= demos.faults
         joined.notes += demos.notes
         if name not in periods:
             joined.notes.append(

@@ -1,5 +1,6 @@
 """Recognises a format from what is on disk. A reader's library is imported only when it is needed."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from cfg_policy.spec import ACTION
 
 HDF5_SUFFIXES = (".hdf5", ".h5")
 MOST_ACTION_COLUMNS = 4096
+UMI_PARTS = ("eef_pos", "eef_rot_axis_angle", "gripper_width")
 
 
 def format_of(path: Path) -> str | None:
@@ -28,7 +30,8 @@ def format_of(path: Path) -> str | None:
         "zarr.json": "zarr",
         "meta/info.json": "lerobot",
         "data/metadata.json": "minari",
-        "metadata.json": "minari",
+        "main_data.hdf5": "minari",
+        "0/metadata.json": "minari",
     }
     found = next((name for mark, name in marks.items() if (path / mark).is_file()), None)
     return found or ("hdf5" if hdf5_files(path) else None)
@@ -46,6 +49,14 @@ def open_demos(
 
     `action` names the keys that, side by side, are the actions, where the data has no such key of its own.
     """
+    demos = read_demos(path, fill_missing_chunks, action)
+    for cause in demos.broken.values():
+        raise CfgPolicyError(cause)
+    return demos
+
+
+def read_demos(path: PathLike, fill_missing_chunks: bool, action: str | Sequence[str] | None) -> Demos:
+    """Episodes that cannot be read are only noted, since a view may leave them out."""
     path = Path(path).expanduser()
     if not path.exists():
         raise CfgPolicyError(f"There are no demonstrations at {path}: the path does not exist.")
@@ -71,18 +82,16 @@ def open_demos(
             near = [other for other in [*sorted(path.glob("*/")), *path.parents[:2]] if format_of(other)]
             hint = f" Did you mean {near[0]}?" if near else ""
             raise CfgPolicyError(f"{path} is not zarr, LeRobot, robomimic HDF5 or Minari data.{hint}")
-    if not demos:
+    if not demos and not demos.broken:
         raise CfgPolicyError(f"{path} holds no episodes. {' '.join(demos.notes)}")
 
-    keys = [action] if isinstance(action, str) else list(action or ())
-    keys = (
-        keys
-        or [key for key in (ACTION, "actions") if key in demos.observation_keys and key not in demos.extras][
-            :1
-        ]
-    )
-    keys = keys or [ACTION]
-    demos.episodes = [_with_actions(episode, keys, path) for episode in demos]
+    keys = _action_keys(demos, [action] if isinstance(action, str) else list(action or ()))
+    episodes, demos.episodes = demos.episodes, []
+    for episode in episodes:
+        try:
+            demos.episodes.append(_with_actions(episode, keys, demos, path))
+        except CfgPolicyError as error:
+            demos.broken[episode.number] = str(error)
     names = [demos.column_names.get(key) for key in keys]
     demos.column_names.pop(ACTION, None)
     if all(names):
@@ -90,7 +99,20 @@ def open_demos(
     return demos
 
 
-def _with_actions(episode: Episode, keys: list[str], path: Path) -> Episode:
+def _action_keys(demos: Demos, named: list[str]) -> list[str]:
+    known = demos.observation_keys
+    if named:  # robomimic's actions are under our name for them
+        return [ACTION if key == "actions" and key not in known else key for key in named]
+    robots = [match[1] for key in known if (match := re.fullmatch(r"(robot\d+)_eef_rot_axis_angle", key))]
+    poses = [f"{robot}_{part}" for robot in sorted(robots) for part in UMI_PARTS]
+    if poses and set(poses) <= set(known) and ACTION not in known:
+        demos.poses = frozenset(poses)
+        demos.notes.append(f"UMI records no actions, so they are the next step's {', '.join(poses)}.")
+        return poses
+    return ["actions" if "actions" in known and ACTION not in known else ACTION]
+
+
+def _with_actions(episode: Episode, keys: list[str], demos: Demos, path: Path) -> Episode:
     assert isinstance(episode.observations, Columns)
     columns = dict(episode.observations.lazy)
     if missing := [key for key in keys if key not in columns]:
@@ -105,7 +127,13 @@ def _with_actions(episode: Episode, keys: list[str], path: Path) -> Episode:
             )
     actions = np.concatenate([columns[key][:].reshape(len(columns[key]), -1) for key in keys], axis=1)
     columns.pop(ACTION, None)
-    rewards = columns.pop(REWARD)[:].reshape(len(actions), -1).sum(1) if REWARD in columns else None
+    if demos.poses:
+        actions = np.concatenate([actions[1:], actions[-1:]])
+    rewards = None
+    try:
+        rewards = columns.pop(REWARD)[:].reshape(len(actions), -1).sum(1) if REWARD in columns else None
+    except (ValueError, TypeError) as error:
+        demos.faults[REWARD] = f"The rewards of {episode.name} in {path} cannot be read. {error}"
     return checked(
         replace(episode, observations=Columns(columns), actions=actions, rewards=rewards), episode.number
     )

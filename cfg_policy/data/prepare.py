@@ -1,6 +1,7 @@
 """One input of all episodes, end to end, as the network takes it. Frames are decoded once, into a cache."""
 
 import hashlib
+import json
 import math
 import os
 import shutil
@@ -9,61 +10,86 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from cfg_policy.data.columns import Column
+from cfg_policy.data.columns import KEPT_STEP_BYTES, Column
 from cfg_policy.data.episodes import Episode, column_of
 from cfg_policy.errors import CfgPolicyError
-from cfg_policy.files import cache_folder
+from cfg_policy.files import cache_folder, write_json
 from cfg_policy.log import log
-from cfg_policy.policy.reader import NotFiniteError, Reader
-from cfg_policy.spec import BARE, Input, Selector
+from cfg_policy.policy.reader import NotFiniteError, Reader, picture_shape
+from cfg_policy.spec import Input, Selector
 
 VERSION = 1  # of what a Reader makes of given values
-SMALL_STEP_BYTES = 1024  # what is no larger stays in memory
 SPARE_BYTES = 64 * 2**20
 
 
 def prepare(episodes: Sequence[Episode], reader: Reader, env_map: Mapping[str, str]) -> np.ndarray:
     """-> (steps, *shape), or (episodes, *shape) for a goal. It may be a read-only map of a file."""
-    item = reader.item
-    places = [_place(episode, item, env_map) for episode in episodes]
-    columns = [column_of(episode, place.key) for episode, place in zip(episodes, places, strict=True)]
-    if item.is_goal:
-        columns = [column.view(slice(-1, None)) for column in columns]
-    shape, dtype = (sum(map(len, columns)), *item.shape), reader.dtype
-    blocks = _read(episodes, columns, places, reader)
-    is_large = item.is_camera or math.prod(item.shape) * dtype.itemsize > SMALL_STEP_BYTES
-    if not is_large or not all(column.source.stamp for column in columns):
+    item, dtype = reader.item, reader.dtype
+    parts = [Part.of(episode, item, env_map) for episode in episodes]
+    shape, step_bytes = (
+        (sum(len(part.column) for part in parts), *item.shape),
+        math.prod(item.shape) * dtype.itemsize,
+    )
+    if not (item.is_camera or step_bytes > KEPT_STEP_BYTES) or not all(p.column.source.stamp for p in parts):
         whole, start = np.empty(shape, dtype), 0
-        for block in blocks:
+        for block in _read(parts, reader, {}):
             whole[start : start + len(block)] = block
             start += len(block)
         return whole
 
-    key = hashlib.sha256(repr((VERSION, item.kind, item.shape, item.integer)).encode())
-    for column, place in zip(columns, places, strict=True):
-        key.update(f"{column.source.stamp}{place.pieces}{len(column)}".encode() + column.rows.tobytes())
-    path, size = cache_folder("frames") / key.hexdigest()[:32], math.prod(shape) * dtype.itemsize
-    if not _is_whole(path, size):
-        _fill(path, size, blocks, item.name)
+    keys, folder = [part.key(item) for part in parts], cache_folder("frames")
+    path = folder / hashlib.sha256("".join(keys).encode()).hexdigest()[:32]
+    if not _is_whole(path, shape[0] * step_bytes):
+        _fill(path, shape[0] * step_bytes, _read(parts, reader, _cached(folder, keys, reader)), item.name)
+        write_json(
+            path.with_suffix(".json"), [(key, len(p.column)) for key, p in zip(keys, parts, strict=True)]
+        )
     return np.asarray(np.memmap(path, dtype, "r", shape=shape))
 
 
-def _place(episode: Episode, item: Input, env_map: Mapping[str, str]) -> Selector:
-    """Its recorded key or, in a policy's own rollouts, where the environment has the input."""
-    mapped = Selector.parse(env_map.get(item.name, item.source))
-    places = [Selector(item.name)] * item.is_goal + [
-        item.selector,
-        replace(mapped, key=mapped.key or BARE),
-        Selector(item.name),
-    ]
-    return next(
-        (p for p in places if p.key in episode.observations or p.key in episode.labels), item.selector
-    )
+class Part(NamedTuple):
+    """One episode's share of an input."""
+
+    episode: Episode
+    place: Selector
+    column: Column
+
+    @classmethod
+    def of(cls, episode: Episode, item: Input, env_map: Mapping[str, str]) -> "Part":
+        """Under its recorded key or, in rollouts, as the policy or the robot had it."""
+        places = [Selector(item.own_key), item.selector, Selector.parse(env_map.get(item.name, item.source))]
+        place = next(
+            (p for p in places if p.key in episode.observations or p.key in episode.labels), item.selector
+        )
+        column = column_of(episode, place.key)
+        return cls(episode, place, column.view(slice(-1, None)) if item.is_goal else column)
+
+    def key(self, item: Input) -> str:
+        facts = VERSION, item.kind, item.shape, item.integer, self.place.pieces, self.column.source.stamp
+        return hashlib.sha256(repr(facts).encode() + self.column.rows.tobytes()).hexdigest()[:32]
+
+
+def _cached(folder: Path, keys: list[str], reader: Reader) -> dict[int, np.ndarray]:
+    """By place, those episodes that the cache has decoded already, for another choice of episodes."""
+    found: dict[int, np.ndarray] = {}
+    places = {key: place for place, key in enumerate(keys)}
+    for index in folder.glob("*.json"):
+        with suppress(OSError, ValueError):
+            contents = json.loads(index.read_bytes())
+            if any(key in places for key, _ in contents):
+                ends = np.cumsum([length for _, length in contents])
+                frames = np.memmap(
+                    index.with_suffix(""), reader.dtype, "r", shape=(ends[-1], *reader.item.shape)
+                )
+                for (key, length), end in zip(contents, ends, strict=True):
+                    found |= {places[key]: frames[end - length : end]} if key in places else {}
+    return found
 
 
 def _is_whole(path: Path, size: int) -> bool:
@@ -105,33 +131,47 @@ def _remove_abandoned(folder: Path, own: Path) -> None:
             draft.unlink(missing_ok=True)
 
 
-def _read(
-    episodes: Sequence[Episode], columns: Sequence[Column], places: Sequence[Selector], reader: Reader
-) -> Iterator[np.ndarray]:
-    item = reader.item
-    for column in tqdm(columns, desc=f"Checking {item.name}", unit="episode", delay=1, leave=False):
-        column.source.check()  # so that the last file's damage does not show only after hours of decoding
-    with tqdm(total=sum(map(len, columns)), desc=f"Reading {item.name}", unit="step", delay=1) as progress:
-        for episode, column, place in zip(episodes, columns, places, strict=True):
+def _read(parts: Sequence[Part], reader: Reader, ready: Mapping[int, np.ndarray]) -> Iterator[np.ndarray]:
+    name = reader.item.name
+    # So that the last file's damage does not show only after hours of decoding.
+    for number in tqdm(range(len(parts)), desc=f"Checking {name}", unit="episode", delay=1, leave=False):
+        if number not in ready:
+            parts[number].column.source.check()
+    with tqdm(
+        total=sum(len(part.column) for part in parts), desc=f"Reading {name}", unit="step", delay=1
+    ) as bar:
+        for number, (episode, place, column) in enumerate(parts):
             step = len(episode) - len(column)
             try:
-                for block in column.blocks():
-                    if place == item.selector and place.pieces and block.shape[1:] != item.source_shape:
-                        raise CfgPolicyError(
-                            f"A step of '{item.selector.key}' has shape {block.shape[1:]}, "
-                            f"not {item.source_shape}."
-                        )
-                    yield reader(block, place)
+                for block in (
+                    [ready[number]]
+                    if number in ready
+                    else (_convert(b, place, reader) for b in column.blocks())
+                ):
+                    yield block
                     step += len(block)
-                    progress.update(len(block))
+                    bar.update(len(block))
             except NotFiniteError as error:
-                raise not_finite(item.name, episode, step + error.row) from error
+                raise not_finite(name, episode, step + error.row) from error
             except CfgPolicyError as error:
                 raise CfgPolicyError(f"In {episode.name}: {error}") from error
 
 
+def _convert(block: np.ndarray, place: Selector, reader: Reader) -> np.ndarray:
+    item, shape = reader.item, block.shape[1:]
+    if place == item.selector and place.pieces and shape != item.source_shape:
+        raise CfgPolicyError(f"A step of '{place.key}' has shape {shape}, not {item.source_shape}.")
+    if item.is_camera and (here := picture_shape(shape)) and (usual := picture_shape(item.source_shape)):
+        is_same_view = (
+            math.isclose(here[0] / here[1], usual[0] / usual[1], rel_tol=0.01) and here[2] == usual[2]
+        )
+        reader = Reader(replace(item, source_shape=shape)) if is_same_view else reader
+    return reader(block, place)
+
+
 def not_finite(name: str, episode: Episode, step: int) -> CfgPolicyError:
+    recorded = episode.steps[step] if episode.steps else step
     return CfgPolicyError(
-        f"'{name}' holds a NaN or an infinity in {episode.name}, step {step}. "
+        f"'{name}' holds a NaN or an infinity in {episode.name}, step {recorded}. "
         "Mend that episode, or leave it out with data.exclude."
     )

@@ -11,10 +11,11 @@ from cfg_policy.settings import PolicySettings
 
 # What a recorder notes beside the sensors. It may be a whole key, or the last part of one.
 BOOKKEEPING = re.compile(
-    r"(.*[/.])?((\w+_)?actions?([/.].*)?|rewards?|returns?|discounts?|dones?|(is_)?(success|terminal|first|last)"
-    r"|terminated|truncated|terminals|terminations|truncations|timeouts?|\w+_is_pad"
-    r"|time|(\w+_)?time_?stamps?(_\w+|[/.].*)?|(time_?)?step|((frame|episode|step|task)_)?(index|idx|id)"
-    r"|next[_./].*|\w*demo_end_pose)",
+    r"(.*[/.])?((\w+_)?actions?([/.].*)?|(\w+_)?(rewards?|success|dones?)|returns?(_to_go)?|advantages?"
+    r"|discounts?|(is_)?(terminal|first|last)|terminated|truncated|terminals|terminations|truncations"
+    r"|timeouts?|\w+_is_pad|time|(\w+_)?time_?stamps?(_\w+|[/.].*)?|(time_?)?step(_count)?"
+    r"|(frame|episode|step)_(index|idx|id)|task_index|next[_./].*"
+    r"|\w*demo_(start|end)_pose|(datagen_info|subtask_terms)/.*)|index",
     re.IGNORECASE,
 )
 EPISODES_COMPARED = 50
@@ -54,7 +55,7 @@ def choose_sensors(demos: Demos, available: set[str] | None = None) -> Choice:
         elif observed and key not in observed and available is None:
             choice.left_out[key] = "a label"
         elif not _holds_arrays(demos, key):
-            choice.left_out[key] = "not an array"
+            choice.left_out[key] = "not an array in every episode"
         elif not (copied := _copied_columns(demos, key)).any():
             choice.inputs.append(key)
         elif copied.all():
@@ -74,13 +75,18 @@ def _tasks_differ(demos: Demos) -> bool:
 
 
 def _holds_arrays(demos: Demos, key: str) -> bool:
-    if lacking := [e.name for e in demos if key not in e.observations and key not in e.labels]:
+    having = [e for e in demos if key in e.observations or key in e.labels]
+    column = column_of(having[0], key)
+    is_numeric = column.dtype.kind in "biuf" and all(column.shape)
+    if len(having) < len(demos) and is_numeric:
+        lacking = [e.name for e in demos if key not in e.observations and key not in e.labels]
         raise CfgPolicyError(
             f"'{key}' is missing from {listed(lacking)}. Either leave those out with data.exclude, "
             "name the inputs to use in policy.inputs, or give it one name with data.rename."
         )
-    column = column_of(demos[0], key)
-    return column.dtype.kind in "biufUST" or isinstance(column[:1].flat[0], str | bytes)
+    return len(having) == len(demos) and (
+        is_numeric or any(isinstance(v, str | bytes) for v in column[:1].flat)
+    )
 
 
 def _copied_columns(demos: Demos, key: str) -> np.ndarray:
@@ -90,7 +96,8 @@ def _copied_columns(demos: Demos, key: str) -> np.ndarray:
     """
     first = column_of(demos[0], key)
     width = int(np.prod(first.shape[1:]))
-    episodes = [e for e in demos.episodes[:: max(1, len(demos) // EPISODES_COMPARED)] if len(e) > 1]
+    recordings = (e.recorded or e for e in demos.episodes[:: max(1, len(demos) // EPISODES_COMPARED)])
+    episodes = [episode for episode in recordings if len(episode) > 1 and key not in demos.poses]
     none = np.zeros(width, dtype=bool)
     if first.ndim > 2 or width > WIDEST_COMPARED or first.dtype.kind not in "biuf" or not episodes:
         return none

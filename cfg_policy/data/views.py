@@ -10,7 +10,7 @@ import numpy as np
 from cfg_policy.data.columns import Columns
 from cfg_policy.data.episodes import Demos, Episode, column_of, join, listed
 from cfg_policy.data.motion import leading_stillness, tolerances
-from cfg_policy.data.opening import open_demos
+from cfg_policy.data.opening import read_demos
 from cfg_policy.errors import CfgPolicyError
 from cfg_policy.settings import ActionKind, PolicySettings, View
 from cfg_policy.spec import ACTION, action_columns, action_kinds
@@ -23,13 +23,13 @@ def open_sets(sets: Sequence[tuple[str, View]], policy: PolicySettings, fill_mis
     opened: dict[str, Demos] = {}
     for place, (path, view) in enumerate(sets):
         name = f"{path} (set {place})" if path in opened else path
-        opened[name] = apply_view(open_demos(path, fill_missing_chunks, view.action), view, policy)
+        opened[name] = apply_view(read_demos(path, fill_missing_chunks, view.action), view, policy)
     return join(opened)
 
 
 def apply_view(demos: Demos, view: View, policy: PolicySettings) -> Demos:
     demos = _renamed(_chosen(demos, view), view.rename)
-    episodes = [replace(episode, weight=episode.weight * view.weight) for episode in demos]
+    episodes = [replace(e, weight=e.weight * view.weight, recorded=e.recorded or e) for e in demos]
     if view.action_offset:
         episodes = [_shifted(e, view.action_offset) for e in episodes if len(e) > abs(view.action_offset)]
         if not episodes:
@@ -43,20 +43,27 @@ def apply_view(demos: Demos, view: View, policy: PolicySettings) -> Demos:
         _check_can_sum(demos, policy, kinds)
         episodes = [_thinned(episode, view.stride, kinds) for episode in episodes]
     period = view.control_period or demos.control_period
-    return replace(demos, episodes=episodes, control_period=period and period * view.stride)
+    poses = demos.poses | {view.rename.get(key, key) for key in view.action or () if view.action_offset > 0}
+    return replace(demos, episodes=episodes, control_period=period and period * view.stride, poses=poses)
 
 
 def _chosen(demos: Demos, view: View) -> Demos:
-    wanted = _numbers(view.episodes, demos) if view.episodes is not None else {e.number for e in demos}
+    wanted = _numbers(view.episodes, demos) if view.episodes is not None else set(_known(demos))
     wanted -= _numbers(view.exclude, demos) if view.exclude is not None else set()
+    for number in sorted(wanted & demos.broken.keys()):
+        raise CfgPolicyError(f"{demos.broken[number]}\nTo go on without it, add {number} to data.exclude.")
     if not wanted:
         raise CfgPolicyError("data.episodes and data.exclude leave no episode.")
-    return replace(demos, episodes=[episode for episode in demos if episode.number in wanted])
+    return replace(demos, episodes=[episode for episode in demos if episode.number in wanted], broken={})
+
+
+def _known(demos: Demos) -> list[int]:
+    return sorted([*(episode.number for episode in demos), *demos.broken])
 
 
 def _numbers(choice: int | str | list[int], demos: Demos) -> set[int]:
     """From numbers, a split's name, or text like '0-49,60'."""
-    known = [episode.number for episode in demos]
+    known = _known(demos)
     chosen: set[int] = set()
     for piece in map(str, choice) if isinstance(choice, list) else str(choice).replace(" ", "").split(","):
         if piece in demos.splits:
@@ -91,8 +98,11 @@ def _renamed(demos: Demos, names: Mapping[str, str]) -> Demos:
         return {names.get(key, key): value for key, value in values.items()}
 
     episodes = [replace(e, observations=Columns(rename(_lazy(e))), labels=rename(e.labels)) for e in demos]
-    extras = frozenset(names.get(key, key) for key in demos.extras)
-    return replace(demos, episodes=episodes, column_names=rename(demos.column_names), extras=extras)
+    extras = demos.extras - names.keys()  # a key that the user renames is one that they mean to use
+    poses = frozenset(names.get(key, key) for key in demos.poses)
+    return replace(
+        demos, episodes=episodes, column_names=rename(demos.column_names), extras=extras, poses=poses
+    )
 
 
 def _kinds(demos: Demos, policy: PolicySettings, setting: str) -> list[ActionKind | None]:
@@ -121,7 +131,10 @@ def _lazy(episode: Episode) -> dict[str, Any]:
 def _cut(episode: Episode, rows: slice) -> Episode:
     observations = Columns({key: column.view(rows) for key, column in _lazy(episode).items()})
     rewards = None if episode.rewards is None else np.asarray(episode.rewards)[rows]
-    return replace(episode, observations=observations, actions=episode.actions[rows], rewards=rewards)
+    steps = (episode.steps or range(len(episode)))[rows]
+    return replace(
+        episode, observations=observations, actions=episode.actions[rows], rewards=rewards, steps=steps
+    )
 
 
 def _shifted(episode: Episode, offset: int) -> Episode:

@@ -1,6 +1,7 @@
 """Judges a policy without a simulator, by replaying recorded episodes through the controller."""
 
 import copy
+import math
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -83,11 +84,15 @@ def _check_alike(demos: Demos, policy: Policy) -> None:
             f"The policy acts every {spec.control_period:.4g} s, but these steps are "
             f"{demos.control_period:.4g} s apart. Set data.stride or data.control_period."
         )
-    named = {ACTION: spec.action_names} | {
-        i.selector.key: i.column_names for i in spec.inputs if not i.selector.pieces
-    }
-    for key, names in named.items():
-        if names and (here := demos.names_of(key, len(names))) and here != names and set(here) == set(names):
+    named = [(ACTION, spec.action_names, demos.names_of(ACTION, spec.action_size))]
+    for item in (item for item in spec.inputs if item.column_names):
+        whole = demos.names_of(item.selector.key, math.prod(item.source_shape))
+        if whole and set(item.column_names or ()) <= set(whole):
+            named.append(
+                (item.name, item.column_names, tuple(whole[c] for c in item.selector.columns(len(whole))))
+            )
+    for key, names, here in named:
+        if names and here and here != names and (key != ACTION or set(here) == set(names)):
             raise CfgPolicyError(
                 f"The columns of '{key}' are {list(here)} here, but were {list(names)} in training."
             )
@@ -132,10 +137,10 @@ class Replay:
         return rows, plans
 
     def _elsewhere(self, rows: np.ndarray) -> np.ndarray:
-        """The same rows of the next episode, half its length on, so that a history stays a smooth one."""
+        """Those rows of a distant episode, half its length on, so that a history stays a smooth one."""
         windows = self.windows
         own = windows.episode[rows]
-        other = (own + 1) % len(windows.lengths)
+        other = (own + len(windows.lengths) // 2) % len(windows.lengths)
         return (
             windows.first[other]
             + (rows - windows.first[own] + windows.lengths[other] // 2) % windows.lengths[other]

@@ -17,9 +17,10 @@ from cfg_policy.errors import CfgPolicyError
 from cfg_policy.evaluation.environments import STEP_CAP, env_factory, load, own_step_limit, success_in
 from cfg_policy.evaluation.results import Result
 from cfg_policy.files import PathLike
+from cfg_policy.policy.observations import locate
 from cfg_policy.policy.policy import Policy
 from cfg_policy.settings import RecordSettings
-from cfg_policy.spec import BARE, Selector, flatten
+from cfg_policy.spec import Selector, flatten
 
 
 def record(path: PathLike, settings: RecordSettings, overwrite: bool = False) -> Path:
@@ -40,13 +41,20 @@ def record_policy(
     inputs = policy.spec.sensed()
     mapped = {Selector.parse(place).key for place in policy.env_map.values()}
     keys = sorted({"", *mapped, *(key for item in inputs for key in (item.name, item.selector.key))})
-    bare = BARE if "" in mapped else inputs[0].selector.key
 
     def episodes() -> Iterator[Episode]:
         for first in trange(0, len(seeds), at_once, desc="Rolling out", leave=False):
             for rollout in roll_out(seeds[first : first + at_once], keep=keys).per_episode:
                 seen, actions, rewards = zip(*rollout.steps, strict=True)
-                observations = {key or bare: np.array([step[key] for step in seen]) for key in seen[0]}
+                observations = {}
+                for item, place in zip(inputs, locate(inputs, seen[0], policy.env_map).values(), strict=True):
+                    values = np.array([step[place.key] for step in seen])
+                    values = values[:, place.columns(values.shape[1])] if place.pieces else values
+                    is_whole = not item.is_goal and (
+                        not item.selector.pieces
+                        or (values.shape[1:] == item.source_shape and not place.pieces)
+                    )
+                    observations[item.selector.key if is_whole else item.own_key] = values
                 yield Episode(
                     observations, np.array(actions), np.array(rewards), {SUCCESS: bool(rollout.success)}
                 )

@@ -119,16 +119,21 @@ class Policy(nn.Module, Description):
         in `prefix` (batch, length, action), and continues them. Other keywords are control settings.
         """
         planner = Planner(self, self.control_with(guidance=guidance, steps=steps, **control))
-        return self.run(
-            planner, self.arguments(planner, self.request(planner, observations, seed, noise, prefix))
-        )
+        flat = flatten(observations)
+        request = self.request(planner, flat, locate(planner.inputs, flat, self.env_map), seed, noise, prefix)
+        return self.run(planner, self.arguments(planner, request))
 
     def request(
-        self, planner: Planner, observations: Any, seed: int | None, noise: Any, prefix: Any
+        self,
+        planner: Planner,
+        flat: Mapping[str, Any],
+        places: Mapping[str, Selector],
+        seed: int | None,
+        noise: Any,
+        prefix: Any,
     ) -> Request:
         """`plan`'s arguments, checked and read."""
-        flat, spec = flatten(observations), self.spec
-        places = locate(planner.inputs, flat, self.env_map)
+        spec = self.spec
         values = [self._read_history(item, flat, places[item.name]) for item in planner.inputs]
         batches = {item.name: len(value) for item, value in zip(planner.inputs, values, strict=True)}
         if noise is not None:

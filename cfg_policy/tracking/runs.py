@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,15 @@ def comparable(settings: dict[str, Any]) -> dict[str, Any]:
     # Each seed of `improve` has rollouts of its own, and starts from a run of its own.
     own = ("demos", "init") if "improve" in settings else ()
     return {key: value for key, value in flat.items() if not INCIDENTAL.fullmatch(key) and key not in own}
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """A line that a crash tore is passed over."""
+    rows = []
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError):
+            rows.append(json.loads(line))
+    return rows
 
 
 @dataclass
@@ -49,7 +59,7 @@ def read_runs(name: str, scratch: Path) -> list[StoredRun]:
     path = path if path.exists() else _download(name, scratch)
     try:
         if path.is_dir():
-            return [_read_folder(name, path)]
+            return [read_folder(name, path)]
         results = json.loads(path.read_bytes())
         labels = [guidance_label(result["guidance"]) for result in results]
         if not results or not all("per_episode" in result for result in results):
@@ -61,25 +71,22 @@ def read_runs(name: str, scratch: Path) -> list[StoredRun]:
     ]
 
 
-def _read_folder(name: str, path: Path) -> StoredRun:
+def read_folder(name: str, path: Path) -> StoredRun:
     def content(file: str, default: Any) -> Any:
         return json.loads((path / file).read_bytes()) if (path / file).exists() else default
 
     config, record = yaml.safe_load((path / "config.yaml").read_bytes()), content("run.json", {})
     if history := content("improve.json", None):
-        config["improve"] = history["settings"]
+        config |= {"improve": history["settings"], "source": history["source_settings"]}
     elif fingerprint := record.get("data_fingerprint"):  # the same data may lie at different paths
         config["demos"] = fingerprint
-    metrics = (
-        (path / "metrics.jsonl").read_text().split("\n")[:-1] if (path / "metrics.jsonl").exists() else []
-    )
     replays = content("offline.json", [])
     return StoredRun(
         name,
         comparable(config),
         content("results.json", [None])[0],
         content("sweep.json", []),
-        [json.loads(row) for row in metrics],
+        read_metrics(path / "metrics.jsonl"),
         config["seed"],
         record.get("training_seconds"),
         replays[0]["errors"]["policy"]["overall"] if replays else None,

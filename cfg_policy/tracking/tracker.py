@@ -17,6 +17,7 @@ from cfg_policy.files import RUN_FILES, atomic
 from cfg_policy.log import log
 from cfg_policy.settings import WandbSettings
 from cfg_policy.spec import flatten
+from cfg_policy.tracking.runs import read_metrics
 
 CONNECT_SECONDS, UPLOAD_SECONDS = 15, 300
 Arguments = ParamSpec("Arguments")
@@ -74,21 +75,14 @@ class Tracker:
     def keep_metrics(self, path: Path, last_step: int) -> int:
         """Write rows to `path` too. Those after `last_step` were lost work, and go. Gives their end."""
         self.metrics = path
-        rows = (
-            [row for row in path.read_text().splitlines(keepends=True) if row.endswith("\n")]
-            if path.exists()
-            else []
-        )
-        steps = [json.loads(row)["step"] for row in rows]
+        rows = read_metrics(path)
         # The figures that end a run are made again, whether or not it trains further.
         kept = [
-            row
-            for row, step in zip(rows, steps, strict=True)
-            if step <= last_step and ('"train/' in row or '"improve/' in row)
+            row for row in rows if row["step"] <= last_step and row.keys() & {"train/loss", "improve/round"}
         ]
         with atomic(path) as draft:
-            draft.write_text("".join(kept))
-        return max(steps, default=0)
+            draft.write_text("".join(json.dumps(row) + "\n" for row in kept))
+        return max((row["step"] for row in rows), default=0)
 
     def log(self, step: int, values: Mapping[str, float | None]) -> None:
         row = {"step": self.offset + step} | {

@@ -81,8 +81,9 @@ class DemoDataModule(lightning.LightningDataModule):
         if init:
             warm_start(self.policy, init)
         if settings.quality:
+            is_tuning = init is not None and init.settings.quality is not None
             self.windows.values[QUALITY] = good_steps(
-                self.demos, self.windows, self.rows, self.policy, self.batch_size, seed
+                self.demos, self.windows, self.rows, self.policy, self.batch_size, seed, is_tuning
             )
 
     def batch(self, number: int, rank: int = 0) -> Batch:

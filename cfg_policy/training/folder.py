@@ -95,6 +95,23 @@ class RunFolder:
     def _check(self, settings: RunSettings, resume: bool, overwrite: bool, by_rounds: bool) -> None:
         before = self.settings()
         needed = [] if before else [self.config, *self._outputs()]
+        if before and not self.config.read_text("utf-8").startswith(HEADING):  # format 1 wrote none of these
+            needed += [
+                self.record,
+                self.history,
+                self.trials,
+                self.frames,
+                self.offline,
+                self.offline_picture,
+            ]
+        if by_rounds and not self.history.exists():
+            needed.append(self.rounds)
+        if resume and self.history.exists() and not by_rounds:
+            raise CfgPolicyError(f"{self.path} holds an improvement. Resume it with 'cfg-policy improve'.")
+        if settings.init and Path(settings.init) in (self.path.resolve(), self.policy.resolve()):
+            raise CfgPolicyError(
+                f"The run would replace {settings.init}, which it starts from. Choose another --out."
+            )
         if settings.records and not (before and before.records):
             needed.append(self.demos)
         if taken := [path.name for path in needed if path.exists()]:
@@ -107,7 +124,7 @@ class RunFolder:
                 f"{self.path} already holds a run. {remedy} --overwrite to replace it, or another --out."
             )
         for path, _ in views_of(settings.demos, settings.data) if overwrite else ():
-            if Path(path).resolve().is_relative_to(self.rounds.resolve()):
+            if self.history.exists() and Path(path).resolve().is_relative_to(self.rounds.resolve()):
                 raise CfgPolicyError(f"Overwriting {self.path} would delete {path}. Choose another folder.")
 
     def _clear(self, keep_progress: bool) -> None:
@@ -139,8 +156,8 @@ class RunFolder:
             self.offline,
             self.trials,
             self.record,
+            *[self.rounds] * self.history.exists(),
             self.history,
-            self.rounds,
             *pictures,
         ]
 

@@ -31,6 +31,7 @@ from cfg_policy.settings import (
     validated,
     views_of,
 )
+from cfg_policy.tracking.runs import read_folder
 from cfg_policy.tracking.tracker import Tracker, figures
 from cfg_policy.training.assess import report, trial
 from cfg_policy.training.datamodule import DemoDataModule
@@ -42,6 +43,7 @@ from cfg_policy.training.selection import select
 from cfg_policy.training.sources import named_sets, open_named, with_absolute_paths
 from cfg_policy.training.train import Run
 
+SEEDS_PER_ROUND = 100_000
 BUDGET = ("rounds", "minutes")  # what may change on a resume
 
 
@@ -50,7 +52,9 @@ class History:
     """improve.json. A round counts once it is written here."""
 
     source: str
+    source_settings: dict[str, Any]  # so that `compare` groups only improvements of like runs
     settings: ImproveSettings
+    earlier_rounds: int  # of the improvements that led to the source, whose seeds are used up
     rounds: list[dict[str, Any]] = field(default_factory=list)
 
 
@@ -82,6 +86,8 @@ def improve(
         raise CfgPolicyError(
             "There is nothing to learn from: the run has no environment. Pass --rollouts PATH."
         )
+    if start.control.absent:
+        raise CfgPolicyError(f"Rollouts would lack {start.control.absent}. Train without those inputs first.")
     derived = _derived_settings(base, source, start, options, has_demos=demos is not None)
     own = None if demos is None else apply_view(as_demos(demos), base.data, base.policy)
     open_named(derived)  # so that a wrong path shows before any work
@@ -101,7 +107,7 @@ def improve(
         if history.rounds:
             log.info(f"Resuming from round {len(history.rounds) + 1}")
         parent = Record.of(source)
-        more = {"improve": asdict(options), "trained_by": parent.wandb_id}
+        more = {"improve": asdict(options), "source": history.source_settings, "trained_by": parent.wandb_id}
         named = replace(derived, wandb=replace(parent.beside(derived.wandb), group=derived.wandb.group))
         unfinished = folder.round(len(history.rounds) + 1).checkpoint
         checkpointed = len(history.rounds) * options.steps
@@ -142,7 +148,10 @@ def _history(folder: RunFolder, source: RunFolder, given: dict[str, Any], resume
     if rollouts := [rollouts] if isinstance(rollouts, str | dict) else rollouts:
         given["rollouts"] = with_absolute_paths(RunSettings(demos=rollouts)).demos
     if not resume or (stored := folder.read(folder.history)) is None:
-        return History(str(source.path), validated(ImproveSettings, given, "The settings"))
+        earlier = source.read(source.history)
+        used = earlier["earlier_rounds"] + len(earlier["rounds"]) if earlier else 0
+        alike = read_folder("", source.path).settings
+        return History(str(source.path), alike, validated(ImproveSettings, given, "The settings"), used)
     history = validated(History, stored, str(folder.history))
     before = asdict(history.settings) | {"the run": history.source}
     history.settings = validated(ImproveSettings, asdict(history.settings) | given, "The settings")
@@ -214,7 +223,9 @@ class Rounds:
         began, number, options = time.perf_counter(), len(self.history.rounds) + 1, self.options
         here, champion = self.folder.round(number), self.best()
         if self.fleet and options.episodes and not here.rollouts.exists():
-            first = ROLLOUT_SEED * (1 + self.derived.seed) + (number - 1) * options.episodes
+            first = ROLLOUT_SEED * (1 + self.derived.seed) + SEEDS_PER_ROUND * (
+                self.history.earlier_rounds + number - 1
+            )
             roll = partial(trial, champion, self.fleet, settings=self.derived, runtime="auto")
             record_policy(
                 here.rollouts,
@@ -228,7 +239,11 @@ class Rounds:
         demos = join({name: some for name, some in sets.items() if some})
         data = DemoDataModule(demos, settings.policy, settings.batch_size, settings.seed, init=champion)
         data.policy.action_bounds, data.policy.control = champion.action_bounds, champion.control
-        data.policy.demonstrated.view = champion.demonstrated.view
+        # What is safe for a robot is what people demonstrated, not what the policy then did.
+        learned = data.policy.demonstrated
+        data.policy.demonstrated = replace(
+            champion.demonstrated, episodes=learned.episodes, fingerprint=learned.fingerprint
+        )
         self.tracker.offset = (number - 1) * options.steps
         policy, _ = fit(data, settings, here.checkpoint, here.checkpoint.exists(), self.tracker)
         del data.windows
@@ -260,7 +275,7 @@ class Rounds:
         """On seeds that no earlier choice used, so that the champion's luck does not defend it."""
         assert self.fleet is not None
         count = self.options.selection_episodes
-        first = SELECTION_SEED + self.derived.evaluation.selection_episodes + (number - 1) * count
+        first = SELECTION_SEED + SEEDS_PER_ROUND // 10 * (self.history.earlier_rounds + number)
         seeds = range(first, first + count)
         defence = trial(champion, self.fleet, seeds, self.derived)
         sweep, _, winner = select(

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cfg_policy.data.episodes import Demos, Episode, column_of
+from cfg_policy.data.episodes import REWARD, SUCCESS, Demos, Episode, column_of
 from cfg_policy.data.windows import Windows
 from cfg_policy.errors import CfgPolicyError
 from cfg_policy.policy.policy import Policy
@@ -10,10 +10,24 @@ from cfg_policy.settings import ADVANTAGE, RETURN
 
 
 def good_steps(
-    demos: Demos, windows: Windows, rows: np.ndarray, policy: Policy, batch_size: int, seed: int
+    demos: Demos,
+    windows: Windows,
+    rows: np.ndarray,
+    policy: Policy,
+    batch_size: int,
+    seed: int,
+    is_tuning: bool,
 ) -> np.ndarray:
     """-> (steps,) of 0 and 1. The line between them is drawn on the training `rows`."""
     name = str(policy.settings.quality)
+    rated = (
+        name in e.observations or name in e.labels or SUCCESS in e.labels or e.rewards is not None
+        for e in demos
+    )
+    if is_tuning and not any(rated):  # new demonstrations for a policy that knows quality are good ones
+        return np.ones(len(windows), dtype=np.int64)
+    if name == RETURN:
+        demos.require(REWARD)
     if name == ADVANTAGE and name not in [*demos.observation_keys, *demos.label_keys]:
         from cfg_policy.training.value import advantages
 

@@ -21,8 +21,6 @@ from cfg_policy.settings import PolicySettings, RunSettings, views_of
 from cfg_policy.training.assess import rehearse
 from cfg_policy.training.datamodule import DemoDataModule
 
-VALIDATION = 0.1
-
 
 def with_absolute_paths(settings: RunSettings) -> RunSettings:
     """So that config.yaml serves as a recipe anywhere."""
@@ -67,8 +65,7 @@ def prepare_data(
     for note in demos.notes:
         log.warning(f"Warning: {note}")
     shape = settings.policy if settings.policy.inputs is not None else _with_sensors(demos, settings, fleet)
-    validation = settings.validation if settings.validation is not None else VALIDATION * (fleet is None)
-    data = DemoDataModule(demos, shape, settings.batch_size, settings.seed, validation, init)
+    data = DemoDataModule(demos, shape, settings.batch_size, settings.seed, settings.validation or 0, init)
     policy = data.policy
     policy.control, policy.env_map = settings.control, settings.env_map
     policy.demonstrated.view = replace(settings.data, episodes=None, exclude=None)
@@ -81,6 +78,10 @@ def prepare_data(
     log.info(f"{len(demos)} episodes, {len(data.windows)} steps. Inputs: {inputs}")
     if held := [episode.name for episode, out in zip(demos, data.held_out, strict=True) if out]:
         log.info(f"Held out: {listed(held)}")
+    elif settings.validation:
+        log.warning(
+            "Warning: no episode is held out. That needs three distinct ones, and labels that repeat."
+        )
     sensors = [item for item in policy.spec.sensed() if not item.is_goal]
     frames = {item.selector.key: data.windows.values[item.name] for item in sensors if item.is_camera}
     for warning in examine(demos, dict.fromkeys(item.selector.key for item in sensors), frames).warnings:

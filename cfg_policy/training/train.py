@@ -17,6 +17,7 @@ from cfg_policy.evaluation.offline_report import OfflineReport
 from cfg_policy.evaluation.results import Result
 from cfg_policy.files import PathLike
 from cfg_policy.log import log
+from cfg_policy.policy.file import policy_path
 from cfg_policy.policy.policy import Policy
 from cfg_policy.settings import SELECTION_SEED, RunSettings
 from cfg_policy.tracking.dry_run import save_frames
@@ -27,6 +28,8 @@ from cfg_policy.training.folder import RunFolder, recipe_for
 from cfg_policy.training.recipes import load_settings
 from cfg_policy.training.record import tracked
 from cfg_policy.training.sources import find_demos, prepare_data, with_absolute_paths
+
+VALIDATION = 0.1
 
 
 @dataclass
@@ -73,6 +76,10 @@ def run(
     name = Path(recipe or "run").stem
     folder = RunFolder(Path(settings.out).expanduser()) if settings.out else RunFolder.new(name)
     hardware(settings)
+    env = settings.env if env is None else env
+    if settings.validation is None:  # a resumed run keeps its split, with or without an environment
+        before = folder.settings() if resume else None
+        settings = replace(settings, validation=before.validation if before else VALIDATION * (env is None))
     settings, leads = replace(with_absolute_paths(settings), out=None), is_first_process()
     with ExitStack() as stack:
         if leads:
@@ -86,13 +93,13 @@ def run(
                 f"Cannot resume to {settings.steps} steps: the run has already made {first_step}."
             )
         fleet, options = None, settings.evaluation
-        if (env := settings.env if env is None else env) is not None:
+        if env is not None:
             size = min(options.parallel, max(options.episodes, options.selection_episodes)) if leads else 1
             fleet = stack.enter_context(open_fleet(env, settings.env_kwargs, size, filmed=options.videos > 0))
             fleet.reset([SELECTION_SEED])
         demos, recorded = find_demos(settings, episodes, folder.demos if first_step else None)
         # A checkpoint holds all that came from the first weights, so their run may be gone by now.
-        needs_init = settings.init and (not first_step or Path(settings.init).exists())
+        needs_init = settings.init and (not first_step or policy_path(settings.init).exists())
         data = prepare_data(demos, settings, fleet, Policy.load(str(settings.init)) if needs_init else None)
         if not leads:
             return Run(folder.path, settings, fit(data, settings, folder.checkpoint, first_step > 0, None)[0])

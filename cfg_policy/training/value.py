@@ -9,7 +9,7 @@ from scipy.signal import lfilter
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from cfg_policy.data.episodes import SUCCESS, Demos
+from cfg_policy.data.episodes import REWARD, SUCCESS, Demos
 from cfg_policy.data.windows import Windows
 from cfg_policy.errors import CfgPolicyError
 from cfg_policy.networks.layers import Gated, Head
@@ -48,6 +48,8 @@ class Outcomes:
 
     def __init__(self, demos: Demos) -> None:
         by_success = any(episode.labels.get(SUCCESS) for episode in demos)
+        if not by_success:
+            demos.require(REWARD)
         self.judged = np.array([SUCCESS in e.labels if by_success else e.rewards is not None for e in demos])
         self.rewards = [np.zeros(len(episode)) for episode in demos]
         for place in np.flatnonzero(self.judged):

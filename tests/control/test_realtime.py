@@ -190,3 +190,20 @@ def test_a_dry_run_draws_live_beside_training_frames(command, tmp_path):
     with pytest.raises(CfgPolicyError, match="units"):
         dry_run(run, live | {"state": [5, 5000]}, tmp_path / "b.png", demos)
     assert (tmp_path / "a.png").read_bytes() == (tmp_path / "b.png").read_bytes()
+
+
+def test_one_slow_plan_commits_no_actions_that_were_never_planned():
+    bench = Bench(replan_every=1, latency=9)
+    actions = bench.run(2)
+    bench.latency = 1
+    assert actions + bench.run(25) == list(range(27))
+    assert all(prefix == [now + i for i in range(len(prefix))] for (_, now), prefix in bench.requests)
+
+
+def test_a_trained_kind_stands_and_a_long_gap_needs_a_reset():
+    policy = untrained(ramps([300]), horizon=12, action_kind={"action[0]": "velocity"})
+    bench = Bench(policy, latency=99, action_kind="position")
+    assert bench.run(13)[-1] == 0
+    bench.tick += 600
+    with pytest.raises(CfgPolicyError, match=r"not called for 60\.1 s"):
+        bench.run(1)

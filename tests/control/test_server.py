@@ -194,3 +194,13 @@ def test_the_command_serves_single_frames_to_a_policy_without_history(tmp_path):
                 assert unpack(socket.recv())["actions"].shape == (4, 2)
         finally:
             server.terminate()
+
+
+def test_an_env_map_is_applied_once():
+    policy, seen = untrained(noisy(a=(2,), b=(2,))), {"a": [1, 2], "b": [-1, 0]}
+    policy.env_map = {"a": "b", "b": "a"}
+    with serving(policy) as url, Controller(url) as remote:
+        local = Controller(policy, steps=2, device="cpu", runtime="eager")
+        local.reset(seed=0)
+        remote.reset(seed=0)
+        np.testing.assert_array_equal(remote.act(seen), local.act(seen))

@@ -12,7 +12,9 @@ from minari.data_collector import EpisodeBuffer
 from recorders import numbers_in, painted, robomimic
 from toys import TINY_FLAGS, data_for
 
-from cfg_policy import CfgPolicyError, open_demos
+from cfg_policy import CfgPolicyError, Episode, PolicySettings, open_demos, write_demos
+from cfg_policy.data.views import open_sets
+from cfg_policy.settings import View
 
 
 def contents(folder):
@@ -126,12 +128,14 @@ def test_minari(tmp_path, monkeypatch, storage):
 
 
 @pytest.mark.parametrize("top_folder", [False, True])
-def test_a_umi_zip_with_jpeg_xl_frames_and_poses_for_actions(tmp_path, command, refusal, top_folder):
+def test_a_umi_zip_with_jpeg_xl_frames_and_poses_for_actions(tmp_path, command, top_folder):
     register_codecs(verbose=False)
     root = zarr.open_group(tmp_path / "umi/set.zarr", mode="w", zarr_format=2)
     pose = np.arange(1.0, 31).reshape(10, 3)
     for key, values in {
         "data/robot0_eef_pos": pose,
+        "data/robot0_eef_rot_axis_angle": np.sin(pose),
+        "data/robot0_gripper_width": np.cos(pose[:, :1]),
         "data/robot0_demo_end_pose": pose**2,
         "meta/episode_ends": np.array([4, 10]),
     }.items():
@@ -143,18 +147,16 @@ def test_a_umi_zip_with_jpeg_xl_frames_and_poses_for_actions(tmp_path, command, 
     path = shutil.make_archive(
         tmp_path / "set.zarr", "zip", tmp_path / ("umi" if top_folder else "umi/set.zarr")
     )
-    train = ["train", "--demos", path, "--out", tmp_path / "run", *TINY_FLAGS]
-    assert "data.action" in refusal(*train)
-    assert numbers_in(open_demos(path, action="robot0_eef_pos")[1].observations["camera0_rgb"]) == [
-        4,
-        5,
-        6,
-        7,
-        8,
-        9,
-    ]
+    episode = open_demos(path)[0]
+    assert numbers_in(episode.observations["camera0_rgb"]) == [0, 1, 2, 3]
+    assert episode.actions.shape == (4, 7) and episode.actions[:, 0].tolist() == [4, 7, 10, 10]
+    train = ["train", "--demos", path, "--out", tmp_path / "run", "--overwrite", *TINY_FLAGS]
+    assert (
+        "robot0_eef_pos (vector), robot0_eef_rot_axis_angle (vector), robot0_gripper_width (vector)\n"
+        in command(*train)
+    )
     printed = command(*train, "--data.action=[robot0_eef_pos]", "--data.action_offset=1")
-    assert "8 steps. Inputs: camera0_rgb (image)\n" in printed
+    assert "8 steps. Inputs: camera0_rgb (image), robot0_eef_pos (vector)" in printed
 
 
 @pytest.mark.parametrize("key", ["action", "state"])
@@ -173,3 +175,34 @@ def test_an_unknown_codec_stops_only_a_run_that_uses_it(store):
     assert len(data_for(store, inputs=["state"]).windows) == 80
     with pytest.raises(CfgPolicyError, match=r"data/odd.*mine"):
         data_for(store, inputs=["odd"])
+
+
+@pytest.mark.parametrize("view", [View(action_offset=1), View(stride=2), View(action=["actions"])])
+def test_isaac_labs_extras_stay_out_under_any_view(tmp_path, view):
+    with h5py.File(path := robomimic(tmp_path / "demo.hdf5", demos=2), "a") as file:
+        for demo in file["data"].values():
+            demo["obs/datagen_info/target_eef_pose/arm"] = np.ones((8, 4, 4))
+        del file["data/demo_1/rewards"]
+        file["data/demo_1/rewards"] = np.zeros(7)
+    demos = open_sets([(path, view)], PolicySettings(action_kind="delta"), False)
+    assert (
+        data_for(demos).policy.spec.names == ["arm/joints", "policy[0:2,5:6]", "wrist"]
+        and demos[1].actions.all()
+    )
+    with pytest.raises(CfgPolicyError, match="rewards of episode 1"):
+        data_for(demos, quality="return")
+
+
+def test_observations_joined_into_one_array(tmp_path):
+    with h5py.File(tmp_path / "demo.hdf5", "w") as file:
+        file["data/demo_0/obs"], file["data/demo_0/actions"] = np.eye(5), np.ones((5, 2))
+    (tmp_path / "metadata.json").write_text("{}")
+    assert data_for(tmp_path).policy.spec.names == ["state"]
+
+
+def test_a_lost_reward_chunk_stops_only_a_run_that_uses_rewards(tmp_path):
+    path = write_demos(tmp_path / "set", [Episode({"x": np.eye(2)}, np.ones(2), [0, r]) for r in range(3)])
+    (path / "data/reward/0").unlink()
+    assert len(data_for(path).windows) == 6
+    with pytest.raises(CfgPolicyError, match=r"reward/0 is absent.*fill_missing_chunks"):
+        data_for(path, quality="return")

@@ -147,3 +147,28 @@ def test_the_real_reachy_set(real_data, command, tmp_path):
     assert (found["episodes"], found["steps"], found["inputs"]) == (3, 899, ["observation.state"])
     camera, constant = found["warnings"]
     assert "'observation.image' is declared" in camera and "'action' is constant in column 7" in constant
+
+
+def test_odd_sets_are_inspected_mixed_and_trained_on_without_their_damaged_episode(tmp_path, command):
+    def extra(rows):
+        return {"events": np.zeros((len(rows), 0)), "note": np.array(["ok", *[None] * (len(rows) - 1)])}
+
+    def features(axis):
+        depth = {"dtype": "video", "info": {"is_depth_map": True}}
+        return {
+            "features": {
+                "observation.top": {"dtype": "video", "names": ["h", "w", axis]},
+                "observation.far": depth,
+            }
+        }
+
+    first = lerobot(tmp_path / "a", extra=extra, info=features("channel"))
+    second = lerobot(tmp_path / "b", (5, 4), info=features("channels"))
+    (second / "meta/tasks.jsonl").write_text('{"task_index": 0, "task": ""}')
+    write_video(second / VIDEO.replace("1.mp4", "0.mp4"), [painted(1).repeat(2, 0).repeat(2, 1)] * 5)
+    assert "'observation.far' is declared" in command("inspect", first)
+    cut(second / TABLE)
+    printed = command(
+        "train", "--demos", first, second, "--data.exclude=1", "--out", tmp_path / "run", *TINY_FLAGS
+    )
+    assert "18 steps. Inputs: observation.state (vector), observation.top (image), task (label)" in printed

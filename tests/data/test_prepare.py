@@ -6,7 +6,7 @@ import pytest
 from recorders import lerobot, numbers_in, painted, write_video
 from toys import data_for
 
-from cfg_policy import CfgPolicyError
+from cfg_policy import CfgPolicyError, open_demos
 from cfg_policy.data.formats.video import VideoFile
 
 
@@ -38,6 +38,7 @@ def test_frames_are_decoded_once_until_the_source_or_the_settings_change(tmp_pat
         numbers_in(first) == numbers_in(second) == numbers_in(frames_of(root, history=3)) == list(range(22))
     )
     assert decoded() == 22 and not first.flags.writeable
+    assert numbers_in(frames_of(open_demos(root)[1:])) == list(range(6, 22)) and decoded() == 22
     assert frames_of(root, image_size=40).shape == (22, 16, 40, 3) and decoded() == 44
     write_video(root / "videos/chunk-000/observation.top/episode_000000.mp4", [painted(7)] * 6)
     assert numbers_in(frames_of(root))[:7] == [7] * 6 + [6]
@@ -51,7 +52,7 @@ def test_an_interruption_leaves_nothing_that_is_trusted(tmp_path, cache, monkeyp
     assert not [path for path in cache.iterdir() if path.suffix != ".lock"]
     (cache / "killed.draft").write_bytes(b"half")
     frames_of(root)
-    (file,) = [path for path in cache.iterdir() if path.suffix != ".lock"]
+    (file,) = [path for path in cache.iterdir() if not path.suffix]
     file.write_bytes(b"half")
     assert numbers_in(frames_of(root)) == list(range(22))
 

@@ -131,12 +131,13 @@ def test_improve_wins_resumes_and_drops_a_round_that_loses(source, tmp_path, mon
         {"quality": 3},
         {"quality": 1},
     ]
+    assert first.policy.demonstrated.largest_step == source.policy.demonstrated.largest_step
     rollouts = open_demos(tmp_path / "rounds/1/rollouts.zarr")
     assert len(rollouts) == 200 and all(
         e.labels["success"] == (e.actions.sum() > 2) == e.rewards[-1] for e in rollouts
     )
     np.testing.assert_allclose(
-        rollouts[7].observations["pose"][1:, 0], rollouts[7].actions.cumsum()[:-1], atol=1e-6
+        rollouts[7].observations["input state(-2)"][1:, 0], rollouts[7].actions.cumsum()[:-1], atol=1e-6
     )
 
     with pytest.raises(CfgPolicyError, match="steps was 200, and is now 9"):
@@ -168,5 +169,15 @@ def test_rollouts_from_a_robot_need_no_environment(source, tmp_path, command, re
     )
     assert "nothing shows that this policy is better" in printed
     assert Policy.load(tmp_path / "new").control.guidance == {"quality": 2}
+    command(
+        "train",
+        "--init",
+        tmp_path / "new",
+        "--demos",
+        write_demos(tmp_path / "plain", noisy(1, state=(3,))),
+        "--out",
+        tmp_path / "tuned",
+        "--steps=1",
+    )
     assert "Resuming from round 2" in command("improve", source.folder, "--out", tmp_path / "new", "--resume")
-    assert "no checkpoint left" in refusal("train", "--out", tmp_path / "new", "--resume", *TINY_FLAGS)
+    assert "holds an improvement" in refusal("train", "--out", tmp_path / "new", "--resume", *TINY_FLAGS)

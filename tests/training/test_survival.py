@@ -241,3 +241,16 @@ def test_slurm_gives_the_layout(monkeypatch, tmp_path):
         monkeypatch.setenv(f"SLURM_{name}", value)
     options = devices.hardware(settings)
     assert (options["devices"], options["num_nodes"], options["plugins"][0].auto_requeue) == (4, 2, False)
+
+
+def test_resuming_and_overwriting_spare_the_split_the_source_and_the_users_files(tmp_path):
+    run = partial(tiny, demos=noisy(), out=tmp_path, evaluation={"episodes": 1, "guidance": []})
+    run(env=Walk)
+    with (tmp_path / "metrics.jsonl").open("ab") as file:
+        file.write(b"\0\0\n")
+    assert run(resume=True, steps=4).offline.held_out is False
+    with pytest.raises(CfgPolicyError, match="which it starts from"):
+        run(init=tmp_path, overwrite=True)
+    (tmp_path / "rounds").mkdir()
+    run(overwrite=True)
+    assert (tmp_path / "rounds").exists()

@@ -30,8 +30,19 @@ def read_lerobot(root: Path) -> Demos:
         features, rate = info["features"], float(info.get("fps") or 0) or None
         tables = _matching(root, info["data_path"])
         videos = _matching(root, info["video_path"]) if info.get("video_path") else {}
-        cameras = [key for key, feature in features.items() if feature.get("dtype") == "video"]
-        names = {key: _names(feature.get("names")) for key, feature in features.items()}
+        declared = [key for key, feature in features.items() if feature.get("dtype") in ("video", "image")]
+        filmed = {
+            key: features[key].get("info") or {} for key in declared if features[key]["dtype"] == "video"
+        }
+        depths = [
+            key
+            for key, about in filmed.items()
+            if about.get("is_depth_map") or about.get("video.is_depth_map")
+        ]
+        cameras = [key for key in filmed if key not in depths]
+        names = {
+            key: _names(feature.get("names")) for key, feature in features.items() if key not in declared
+        }
     joined = version == "v3.0"
     described = {row["episode_index"]: row for row in _meta_rows(root, "episodes", "episode_index")}
     tasks = {row["task_index"]: _task_text(row) for row in _meta_rows(root, "tasks", "task_index")}
@@ -41,7 +52,7 @@ def read_lerobot(root: Path) -> Demos:
     }
 
     demos = Demos([], {k: v for k, v in names.items() if v}, rate and 1 / rate, f"LeRobot {version}")
-    for number, columns in sorted(_episodes(root, tables, joined).items()):
+    for number, columns in sorted(_episodes(root, tables, described if joined else None, demos).items()):
         about, rows = described.get(number, {}), len(next(iter(columns.values())))
         frames = columns["frame_index"][:].ravel() if "frame_index" in columns else np.arange(rows)
         for key in cameras:
@@ -57,22 +68,23 @@ def read_lerobot(root: Path) -> Demos:
             columns[REWARD] = columns.pop("next.reward")
         labels: Row = {SUCCESS: bool(columns["next.success"][:].any())} if "next.success" in columns else {}
         indices = columns["task_index"][:].ravel().tolist() if "task_index" in columns else [None] * rows
-        texts = [tasks.get(index) or next(iter(about.get("tasks") or ()), None) for index in indices]
-        if all(texts) and len(set(texts)) == 1:
+        texts = [tasks.get(index, next(iter(about.get("tasks") or ()), None)) for index in indices]
+        if None not in texts and len(set(texts)) == 1:
             labels[TASK] = texts[0]
-        elif all(texts):
+        elif None not in texts:
             columns[TASK] = Column(InMemory(np.array(texts)), np.arange(rows))
         demos.episodes.append(Episode(Columns(columns), None, None, labels, number=number))
 
     keys = demos.observation_keys
     if sensors := {key for key in keys if key.startswith("observation")}:
-        demos.extras = frozenset(keys) - sensors - {ACTION, "actions"}
+        demos.extras = frozenset(keys) - sensors - {*declared, ACTION, "actions"}
     demos.extras |= {TASK}
-    declared = [key for key, feature in features.items() if feature.get("dtype") in ("video", "image")]
-    for key in declared:
-        if key not in keys:
-            demos.notes.append(f"The camera '{key}' is declared in {file}, but has no files. It is left out.")
-    if lost := sorted(described.keys() - {episode.number for episode in demos}):
+    for key in (key for key in declared if key not in keys):
+        has_files = any(key in (fields.get("key"), None) for fields in videos.values())
+        cause = "is depth video, which we cannot decode" if key in depths else "has no files"
+        cause = "meta/episodes does not say where its frames are" if has_files and key in cameras else cause
+        demos.notes.append(f"The camera '{key}' is declared in {file}, but {cause}. It is left out.")
+    if lost := sorted(described.keys() - {episode.number for episode in demos} - demos.broken.keys()):
         demos.notes.append(f"The data files of episodes {listed(lost)} are missing from {root}.")
     return demos
 
@@ -95,11 +107,25 @@ def _matching(root: Path, template: str) -> dict[Path, dict[str, Any]]:
     return found
 
 
-def _episodes(root: Path, tables: dict[Path, dict[str, Any]], joined: bool) -> dict[int, dict[str, Column]]:
+def _episodes(
+    root: Path, tables: dict[Path, Row], joined: dict[int, Row] | None, demos: Demos
+) -> dict[int, dict[str, Column]]:
+    """`joined` describes the episodes, where files hold several. Otherwise a damaged file is one episode."""
     episodes: dict[int, dict[str, Column]] = {}
     for path, fields in tqdm(tables.items(), desc="Opening", unit="file", delay=1):
-        length, sources = open_parquet(path, root)
-        for number, rows in _cut(path, sources, length, None if joined else fields.get("number")):
+        own = fields.get("number") if joined is None else None
+        try:
+            length, sources = open_parquet(path, root)
+        except CfgPolicyError as error:
+            if own is None:
+                raise
+            demos.broken[own] = str(error)
+            continue
+        for number, rows in _cut(path, sources, length, own):
+            about = (joined or {}).get(number, {})
+            home = {"chunk": about.get("data/chunk_index"), "number": about.get("data/file_index")}
+            if home != fields and home in tables.values():  # a stale copy
+                continue
             if number in episodes:
                 raise CfgPolicyError(f"{path} holds episode {number} a second time. Remove the stale copy.")
             episodes[number] = {key: Column(source, rows) for key, source in sources.items()}

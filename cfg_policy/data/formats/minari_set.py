@@ -10,12 +10,19 @@ import minari
 import numpy as np
 from tqdm import tqdm
 
-from cfg_policy.data.columns import Column, Columns, InMemory, Source, check_size, reading, refuse_pointer
+from cfg_policy.data.columns import (
+    KEPT_STEP_BYTES,
+    Column,
+    Columns,
+    InMemory,
+    Source,
+    check_size,
+    reading,
+    refuse_pointer,
+)
 from cfg_policy.data.episodes import REWARD, SUCCESS, Demos, Episode
 from cfg_policy.errors import CfgPolicyError
 from cfg_policy.spec import ACTION, flatten
-
-KEPT_STEP_BYTES = 1024  # Minari reads whole episodes, so small keys are kept from the first reading
 
 
 class MinariSet:

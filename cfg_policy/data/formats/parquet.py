@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterable, Iterator
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ import pyarrow.compute
 import pyarrow.parquet
 from PIL import Image
 
-from cfg_policy.data.columns import Source, check_size, in_blocks, reading
+from cfg_policy.data.columns import KEPT_STEP_BYTES, Source, check_size, in_blocks, reading
 from cfg_policy.data.formats.video import stacked
 
 
@@ -52,20 +52,22 @@ def _holds_pictures(kind: pa.DataType) -> bool:
 class Numbers(Source):
     def __init__(self, path: Path, name: str) -> None:
         self.path, self.name = path, name
-
-    @cached_property
-    def values(self) -> np.ndarray:
-        with reading(self.path), pyarrow.parquet.ParquetFile(self.path) as file:
-            return to_numpy(file.read([self.name], use_threads=False)[self.name].combine_chunks())
+        self.values: np.ndarray | None = None
 
     def blocks(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        values = self.values
-        if values[:1].nbytes > 4096:  # pictures as lists of numbers are too large to keep for every file
-            del self.values
+        values = _column(self) if self.values is None else self.values
+        if values[:1].nbytes <= KEPT_STEP_BYTES:
+            self.values = values
         return (values[part] for part in in_blocks(rows, values[:1].nbytes))
 
     def identity(self) -> tuple[object, Iterable[Path]]:
         return self.name, [self.path]
+
+
+@lru_cache(maxsize=1)  # the next episode is usually in the same file
+def _column(source: Numbers) -> np.ndarray:
+    with reading(source.path), pyarrow.parquet.ParquetFile(source.path) as file:
+        return to_numpy(file.read([source.name], use_threads=False)[source.name].combine_chunks())
 
 
 class Pictures(Source):

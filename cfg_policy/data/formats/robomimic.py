@@ -88,10 +88,13 @@ def _datasets(group: h5py.Group, prefix: str = "") -> Iterator[tuple[str, str]]:
 
 
 def _add_episode(demos: Demos, path: Path, group: h5py.Group, number: int) -> None:
-    seen = dict(_datasets(group["obs"])) if "obs" in group else {}
-    seen = {f"obs/{key}" if key in (ACTION, REWARD) else key: name for key, name in seen.items()}
-    others = {RENAMED.get(key, key): name for key, name in _datasets(group) if not key.startswith("obs/")}
-    demos.extras |= (others.keys() - seen.keys() - {ACTION}) | (seen.keys() & {"actions"})
+    everything = dict(_datasets(group))
+    seen = {key.removeprefix("obs/"): name for key, name in everything.items() if key.startswith("obs/")}
+    seen = {f"obs/{key}" if key in (ACTION, REWARD, *RENAMED) else key: name for key, name in seen.items()}
+    if "obs" in everything:  # Isaac Lab may join all terms into one array
+        seen["state"] = everything.pop("obs")
+    others = {RENAMED.get(key, key): name for key, name in everything.items() if not key.startswith("obs/")}
+    demos.extras |= others.keys() - seen.keys() - {ACTION}
     names = seen | {key: name for key, name in others.items() if key not in seen}
     measured = names.get(ACTION) or next(iter(names.values()), None)
     shape = group.file[measured].shape if measured else ()

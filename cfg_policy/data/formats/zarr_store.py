@@ -135,7 +135,7 @@ def read_zarr(path: Path, fill_missing: bool) -> Demos:
     ends = _episode_ends(Array(store, ENDS, None, fill_missing))
 
     def under(prefix: str, length: int) -> dict[str, Array]:
-        # Zarr leaves out chunks that are all zero, as sparse rewards often are.
+        # Zarr leaves out chunks that are all zero, as sparse rewards often are. Only their use is refused.
         return {
             name.removeprefix(prefix): Array(store, name, length, fill_missing or name == f"data/{REWARD}")
             for name in names
@@ -152,7 +152,13 @@ def read_zarr(path: Path, fill_missing: bool) -> Demos:
             Episode(columns, None, None, {k: v[number] for k, v in labels.items()}, number=number)
         )
     kind = f"zarr v{root.metadata.zarr_format}"
-    return Demos(episodes, about.get("column_names", {}), about.get("control_period"), kind)
+    demos = Demos(episodes, about.get("column_names", {}), about.get("control_period"), kind)
+    try:
+        if REWARD in data:
+            Array(store, f"data/{REWARD}", ends[-1], fill_missing).check()
+    except CfgPolicyError as error:
+        demos.faults[REWARD] = str(error)
+    return demos
 
 
 def _episode_ends(array: Array) -> list[int]:
