@@ -7,7 +7,7 @@ from cfg_policy.policy.actions import at_rest
 from cfg_policy.settings import ControlSettings
 from cfg_policy.spec import Spec
 
-STEADY_TICKS = 5  # by default, replan_every plus commit is at least this, or the robot would dither
+STEADY_TICKS = 6  # by default, replan_every plus commit is at least this, or the robot would dither
 
 
 def plan_interval(horizon: int, control: ControlSettings) -> int:
