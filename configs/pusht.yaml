@@ -1,7 +1,8 @@
 # Push-T from the 5-number state, on the human demonstrations of the Diffusion Policy paper.
 download: https://diffusion-policy.cs.columbia.edu/data/training/pusht.zip
 env: gym_pusht/PushT-v0
-steps: 6000
+# Longer training lowers the loss, and the success with it: 6,000 steps gave 75% on the selection seeds.
+steps: 2500
 data:
   control_period: 0.1
 policy:
@@ -12,10 +13,9 @@ policy:
   action_kind: position
 control:
   steps: 4
-  replan_every: 6
-  lead: 1
+  replan_every: 4
+  lead: 2
 evaluation:
   episodes: 500
-  selection_episodes: 200
-  guidance: [1.5, 2, 3]
-  control: {commit: [2]}
+  selection_episodes: 250
+  guidance: [1, 1.5, 2]

@@ -62,12 +62,14 @@ def _known(demos: Demos) -> list[int]:
 
 
 def _numbers(choice: int | str | list[int], demos: Demos) -> set[int]:
-    """From numbers, a split's name, or text like '0-49,60'."""
+    """From numbers, the name of a split or of a true label, or text like '0-49,60'."""
     known = _known(demos)
     chosen: set[int] = set()
     for piece in map(str, choice) if isinstance(choice, list) else str(choice).replace(" ", "").split(","):
         if piece in demos.splits:
             found = set(demos.splits[piece]) & set(known)
+        elif piece in demos.label_keys:
+            found = {episode.number for episode in demos if episode.labels.get(piece)}
         elif match := re.fullmatch(r"(\d+)(?:-(\d+))?", piece):
             found = {number for number in known if int(match[1]) <= number <= int(match[2] or match[1])}
         else:

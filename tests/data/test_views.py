@@ -18,6 +18,8 @@ def columns(episode):
 
 def test_choosing_keeps_the_recorded_numbers():
     assert [e.number for e in viewed(ramps([2] * 9), episodes="1-4, 8", exclude=[2, 3])] == [1, 4, 8]
+    rated = [Episode(e.observations, e.actions, labels={"success": n > 1}) for n, e in enumerate(ramps())]
+    assert [e.number for e in viewed(rated, episodes="success")] == [2, 3]
 
 
 @pytest.mark.parametrize(("offset", "expected"), [(1, ([0, 1, 2], [1, 2, 3])), (-2, ([2, 3], [0, 1]))])
