@@ -45,7 +45,7 @@ class View:
     rename: dict[str, str] = field(default_factory=dict)
     """New names of keys: {observation.images.top: front}."""
     episodes: int | list[int] | str | None = None
-    """The episodes to use, by number, split or true label: [3, 5], 0-49,60, train or success. Default: all."""
+    """Episodes to use, by number, split or true label: [3, 5], 0-49,60, train or success. Default: all."""
     exclude: int | list[int] | str | None = None
     """Episodes to leave out, written in the same way."""
     trim_idle: bool = False

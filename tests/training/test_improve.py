@@ -19,7 +19,7 @@ from cfg_policy import (
 )
 from cfg_policy.data.episodes import as_demos
 from cfg_policy.evaluation.results import Result, Rollout
-from cfg_policy.training import improve as improving
+from cfg_policy.training.rounds import Rounds
 from cfg_policy.training.selection import select
 from cfg_policy.training.value import Outcomes
 
@@ -142,7 +142,7 @@ def test_improve_wins_resumes_and_drops_a_round_that_loses(source, tmp_path, mon
 
     with pytest.raises(CfgPolicyError, match="steps was 200, and is now 9"):
         go(resume=True, steps=9)
-    monkeypatch.setattr(improving.Rounds, "_guidances", lambda *_: [{"quality": -3}])
+    monkeypatch.setattr(Rounds, "_guidances", lambda *_: [{"quality": -3}])
     second = go(resume=True, rounds=2)
     rounds = json.loads((tmp_path / "improve.json").read_text())["rounds"]
     assert [(row["kept"], row["env_steps"]) for row in rounds] == [(True, 1800), (False, 1800)]
