@@ -347,6 +347,8 @@ class ImproveSettings:
     """Rollouts recorded elsewhere, with success labels or rewards. Entries are as in train's demos."""
     steps: int = 1500
     """Optimiser steps per round."""
+    good_share: float = 0.3
+    """The share of the steps, by advantage, that count as good."""
     learning_rate: float = 2e-3
     """Their peak learning rate."""
     guidance: list[float] = field(default_factory=lambda: [1.5, 3.0])

@@ -159,7 +159,7 @@ def _derived_settings(
         steps=options.steps,
         seed=base.seed if options.seed is None else options.seed,
         record=replace(base.record, episodes=None),
-        policy=replace(start.settings, quality=ADVANTAGE),
+        policy=replace(start.settings, quality=ADVANTAGE, good_share=options.good_share),
         optimizer=replace(base.optimizer, learning_rate=options.learning_rate),
         trainer=replace(base.trainer, devices=1),
         wandb=replace(base.wandb, name=None),
