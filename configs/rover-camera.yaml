@@ -8,6 +8,8 @@ steps: 4000
 policy:
   inputs: [camera, goal]
   input_dropout: {goal: 0.2}
+  backbone: mlp
+  prefix: 0
   width: 128
   depth: 3
 control:

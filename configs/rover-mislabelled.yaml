@@ -8,6 +8,8 @@ batch_size: 512
 policy:
   inputs: [scan, odometry, goal]
   input_dropout: {goal: 0.2}
+  backbone: mlp
+  prefix: 0
   width: 128
   depth: 3
 control:

@@ -3,7 +3,7 @@ record:
   episodes: 1000
   demonstrator_kwargs: {confusion: 0.5}
 env: cfg_policy.envs:Rover-v0
-steps: 2000
+steps: 4000
 batch_size: 512
 policy:
   inputs: [scan, odometry, goal]
@@ -15,3 +15,4 @@ control:
 evaluation:
   episodes: 500
   selection_episodes: 100
+  guidance: [{quality: 1}, {quality: 2}, {quality: 4}]

@@ -9,6 +9,8 @@ steps: 2500
 batch_size: 512
 policy:
   inputs: [scan, odometry, instruction]
+  backbone: mlp
+  prefix: 0
   width: 128
   depth: 3
 control:

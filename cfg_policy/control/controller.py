@@ -74,6 +74,9 @@ class Controller:
         self._history = History(self.policy, self.policy.spec.sensed(self.control.absent), num_envs)
         self._fresh = np.ones(batch, dtype=bool)
         self._generators = [noise_generator(None) for _ in range(batch)]
+        # Where plans follow each other closely, a tick keeps its noise, or the commands would jitter.
+        self._keeps_noise = self.control.continuity and self.replan_every < self._timeline.commit
+        self._noise = np.zeros((batch, *self.plans.noise_shape), dtype=np.float32)
         self._timeline.age[:] = self.replan_every
 
     def reset(self, seed: int | Sequence[int | None] | None = None, mask: Any = None) -> None:
@@ -139,6 +142,11 @@ class Controller:
         noise = np.empty((len(due), *self.plans.noise_shape), dtype=np.float32)
         for row, member in enumerate(due):
             self._generators[member].standard_normal(dtype=np.float32, out=noise[row])
+        if self._keeps_noise:
+            for row, member in enumerate(due):
+                if not fresh[row] and (age := self._timeline.age[member]) < noise.shape[2]:
+                    noise[row, :, :-age] = self._noise[member, :, age:]
+            self._noise[due] = noise
         prefix, committed = self._timeline.prefix(due, delay)
         return Request(noise, prefix, np.where(fresh, 0, committed), self._history.of(due))
 

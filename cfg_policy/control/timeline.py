@@ -7,7 +7,8 @@ from cfg_policy.policy.actions import at_rest
 from cfg_policy.settings import ControlSettings
 from cfg_policy.spec import Spec
 
-STEADY_TICKS = 6  # by default, replan_every plus commit is at least this, or the robot would dither
+# By default, commit fills replan_every up to STEADY_TICKS, or the robot would dither.
+STEADY_TICKS, MOST_COMMITTED = 6, 3
 
 
 def plan_interval(horizon: int, control: ControlSettings) -> int:
@@ -29,7 +30,7 @@ class Timeline:
         self.spec, self.lead, self.continuity = spec, control.lead, control.continuity
         self.replan_every = plan_interval(spec.horizon, control)
         room = spec.horizon - self.lead - self.replan_every
-        usual = min(STEADY_TICKS - self.replan_every, spec.prefix - self.lead, room)
+        usual = min(STEADY_TICKS - self.replan_every, MOST_COMMITTED, spec.prefix - self.lead, room)
         self.commit = max(0, usual) if control.commit is None else control.commit
         if self.commit > room:
             raise CfgPolicyError(

@@ -119,3 +119,19 @@ def test_defaults_come_from_the_policy():
 def test_mistakes_are_named(mistake, cause):
     with pytest.raises(CfgPolicyError, match=cause):
         mistake()
+
+
+def test_when_replanning_every_tick_a_plan_continues_the_old_one_and_each_tick_keeps_its_noise():
+    controller, calls = Controller(untrained(ramps(), horizon=16), replan_every=1, runtime="eager"), []
+    plan = controller.plans.runtime
+    controller.plans.runtime = lambda arguments: (
+        calls.append((*arguments[1:4], plan(arguments))),
+        calls[-1][-1],
+    )[1]
+    for _ in range(2):
+        controller.act([0, 0])
+    (noise, _, none, first), (next_noise, prefix, committed, second) = calls
+    assert (none, committed) == (0, 3) and np.array_equal(prefix[0, :3], first[0, 1:4])
+    assert np.array_equal(second[0, :3], first[0, 1:4]) and np.array_equal(
+        next_noise[0, 0, :-1], noise[0, 0, 1:]
+    )
