@@ -26,6 +26,7 @@ class PaperStarts(gym.Wrapper):
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("demos")
 parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--steps", type=int, default=1500)
 arguments = parser.parse_args()
 chosen = np.random.default_rng(arguments.seed).choice(206, 90, replace=False).tolist()
 with tempfile.TemporaryDirectory() as out:
@@ -36,6 +37,7 @@ with tempfile.TemporaryDirectory() as out:
         env=None,
         out=out,
         seed=arguments.seed,
+        steps=arguments.steps,
         **options,
     )
 print(evaluate(run.policy, lambda: PaperStarts(gym.make("gym_pusht/PushT-v0")), 50, FIRST_START))

@@ -1,7 +1,7 @@
 # Push-T from the 5-number state, on the human demonstrations of the Diffusion Policy paper.
 download: https://diffusion-policy.cs.columbia.edu/data/training/pusht.zip
 env: gym_pusht/PushT-v0
-# Longer training lowers the loss, and the success with it: 6,000 steps gave 75% on the selection seeds.
+# Longer training lowers the loss, and the success with it.
 steps: 2500
 data:
   control_period: 0.1

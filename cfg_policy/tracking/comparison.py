@@ -78,7 +78,7 @@ class Comparison:
     def __init__(self, runs: Sequence[StoredRun]) -> None:
         self.groups = groups = group_runs(runs)
         keys = dict.fromkeys(key for group in groups for key in group.settings)
-        self.differing = [key for key in keys if len({json.dumps(g.settings.get(key)) for g in groups}) > 1]
+        self.differing = [key for key in keys if _differs(key, groups)]
         for number, group in enumerate(groups, 1):
             told = ", ".join(f"{key}={_short(group.settings.get(key))}" for key in self.differing)
             group.label = f"{number}: {told if 0 < len(told) <= 48 else group.runs[0].name}"
@@ -170,6 +170,14 @@ class Comparison:
                     verdict = f"{self.verdict(group, measure)} (p = {change.p:.2g})"
                     lines.append(f"{number} against 1, {measure}: {_shown(change, measure, '+')}, {verdict}")
         return "\n".join(lines + self.notes).rstrip()
+
+
+def _differs(key: str, groups: Sequence[Group]) -> bool:
+    """The settings of an improved run's source count only against those of other such sources."""
+    having = [
+        group for group in groups if "improve.rounds" in group.settings or not key.startswith("source.")
+    ]
+    return len({json.dumps(group.settings.get(key)) for group in having}) > 1
 
 
 def _shared(group: Group, base: Group) -> list[int]:
