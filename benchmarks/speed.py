@@ -27,7 +27,7 @@ from cfg_policy import Controller, DemoDataModule, Episode, PolicyModule, evalua
 from cfg_policy.evaluation.latency import median_times, planning, typical_observation
 from cfg_policy.training.optimizer import build_optimizer, has_bf16
 
-SAME_SIZE = {"backbone": "unet", "width": 416}  # as LeRobot's U-Net with down_dims 64, 128, 256
+SAME_SIZE = {"backbone": "unet", "width": 448}  # as LeRobot's U-Net with down_dims 64, 128, 256
 COMMAND = [sys.executable, "-m", "cfg_policy"]
 
 

@@ -8,8 +8,7 @@ from torch import nn
 from cfg_policy.errors import CfgPolicyError
 from cfg_policy.networks.cameras import PretrainedCamera, SmallCamera
 from cfg_policy.networks.encoders import LabelEncoder, VectorEncoder
-from cfg_policy.networks.layers import Gated
-from cfg_policy.networks.mlp import Mlp
+from cfg_policy.networks.mlp import GatedMlp, Mlp
 from cfg_policy.networks.pretrained import Pretrained
 from cfg_policy.networks.transformer import Transformer
 from cfg_policy.networks.unet import UNet
@@ -19,7 +18,7 @@ from cfg_policy.spec import Input
 Builder = Callable[..., nn.Module]
 
 OUR_BACKBONES: dict[str, Builder] = {
-    "gated": partial(Mlp, block=Gated),
+    "gated": GatedMlp,
     "mlp": Mlp,
     "unet": UNet,
     "transformer": Transformer,
@@ -53,7 +52,7 @@ def has_own_parts(settings: PolicySettings) -> bool:
 
 
 def build_backbone(horizon: int, action_size: int, tokens: int, settings: PolicySettings) -> nn.Module:
-    known = OUR_BACKBONES | _backbones
+    known = OUR_BACKBONES | {"gated": partial(GatedMlp, objective=settings.objective)} | _backbones
     if settings.backbone not in known:
         raise CfgPolicyError(
             f"The backbone '{settings.backbone}' is not one of {list(known)}. For one of your own, "

@@ -8,20 +8,39 @@ from torch.nn import functional
 from cfg_policy.networks.layers import TIME_FEATURES, Head, perceptron, time_features
 
 
+class Convolution(nn.Conv1d):
+    """(batch, length, channels) -> the same, as one matrix product: on short chunks that is much faster."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        (size,), length = self.kernel_size, features.shape[1]
+        if self.stride == (1,) and size > 1:
+            padded = functional.pad(features, (0, 0, size // 2, size // 2))
+            features = torch.cat([padded[:, start : start + length] for start in range(size)], dim=-1)
+        elif size > 1:  # the windows lie side by side
+            features = functional.pad(features, (0, 0, 0, -length % size)).unflatten(1, (-1, size)).flatten(2)
+        return functional.linear(features, self.weight.mT.flatten(1), self.bias)
+
+
+class ChunkNorm(nn.LayerNorm):
+    """Over all of (length, channels), with a gain and an offset per channel."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        gain, offset = (part.expand(features.shape[1:]) for part in (self.weight, self.bias))
+        return functional.layer_norm(features, features.shape[1:], gain, offset)
+
+
 class Block(nn.Module):
     """Two convolutions, with the context scaling and shifting the features between them."""
 
     def __init__(self, channels: int, width: int) -> None:
         super().__init__()
-        self.first = nn.Sequential(
-            nn.GroupNorm(1, channels), nn.Conv1d(channels, channels, kernel_size=3, padding=1)
-        )
+        self.first = nn.Sequential(ChunkNorm(channels), Convolution(channels, channels, kernel_size=3))
         self.modulation = nn.Linear(width, 2 * channels)
-        self.second = nn.Sequential(nn.SiLU(), nn.Conv1d(channels, channels, kernel_size=3, padding=1))
+        self.second = nn.Sequential(nn.SiLU(), Convolution(channels, channels, kernel_size=3))
 
     def forward(self, features: Tensor, context: Tensor) -> Tensor:
-        """features (batch, channels, length), context (batch, width) -> like features."""
-        scale, shift = self.modulation(context)[..., None].chunk(2, dim=1)
+        """features (batch, length, channels), context (batch, width) -> like features."""
+        scale, shift = self.modulation(context)[:, None].chunk(2, dim=-1)
         return features + self.second(self.first(features) * (1 + scale) + shift)
 
 
@@ -34,20 +53,19 @@ class Level(nn.Module):
         self.before = nn.ModuleList(Block(here, width) for _ in range(blocks))
         self.inner = Level(coarser, width, blocks) if coarser else None
         if coarser:
-            self.down = nn.Conv1d(here, coarser[0], kernel_size=2, stride=2)
-            self.up = nn.Conv1d(coarser[0], 2 * here, kernel_size=1)
+            self.down = Convolution(here, coarser[0], kernel_size=2, stride=2)
+            self.up = Convolution(coarser[0], 2 * here, kernel_size=1)
             self.after = nn.ModuleList(Block(here, width) for _ in range(blocks))
 
     def forward(self, features: Tensor, context: Tensor) -> Tensor:
-        """features (batch, channels, length), context (batch, width) -> like features."""
+        """features (batch, length, channels), context (batch, width) -> like features."""
         for block in self.before:
             features = block(features, context)
         if self.inner is None:
             return features
-        length = features.shape[-1]
-        coarse = self.inner(self.down(functional.pad(features, (0, length % 2))), context)
-        fine = rearrange(self.up(coarse), "batch (channels two) length -> batch channels (length two)", two=2)
-        features = features + fine[..., :length]
+        coarse = self.inner(self.down(features), context)
+        fine = rearrange(self.up(coarse), "batch length (channels two) -> batch (length two) channels", two=2)
+        features = features + fine[:, : features.shape[1]]
         for block in self.after:
             features = block(features, context)
         return features
@@ -74,5 +92,6 @@ class UNet(nn.Module):
         """x (batch, horizon, action), t (batch or 1, horizon) -> (batch, horizon, action)."""
         time = time_features(t)
         context = functional.silu(context + self.time(time.flatten(1)))
-        features = self.actions(torch.cat([x, time.expand(x.shape[0], -1, -1)], dim=-1)) + self.places
-        return self.head(self.levels(features.mT, context).mT)
+        features = self.actions(torch.cat([x, time.expand(x.shape[0], -1, -1)], dim=-1))
+        features = features + self.places.to(features.dtype)
+        return self.head(self.levels(features, context))

@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional
 from toys import histories, noisy, step_of, trained
 
-from cfg_policy import Controller, Policy
+from cfg_policy import Controller, Episode, Policy
 from cfg_policy.control.onnx_graph import OnnxGraph
 from cfg_policy.networks.parts import OUR_BACKBONES
+from cfg_policy.networks.unet import ChunkNorm, Convolution
 
 
 @pytest.mark.parametrize("backbone", OUR_BACKBONES)
@@ -49,3 +51,24 @@ def test_each_action_has_its_own_time_and_examples_stay_apart(backbone):
     after = network(x, t, context)
     assert not torch.allclose(before[0], after[0])
     torch.testing.assert_close(before[1], after[1])
+
+
+@pytest.mark.parametrize("objective", ["flow", "diffusion"])
+def test_a_chunk_larger_than_the_default_backbones_width_loses_its_noise(objective):
+    ramp = np.linspace(-1, 1, 200)[:, None]
+    episodes = [Episode({"state": ramp}, ramp.repeat(19, axis=1))]
+    policy = trained(episodes, 300, 64, horizon=8, objective=objective)
+    assert policy.plan(np.zeros((20, 2, 1)), seed=0).std(-1).mean() < 0.1
+
+
+@pytest.mark.parametrize(("size", "stride", "padding"), [(3, 1, (1, 1)), (2, 2, (0, 1)), (1, 1, (0, 0))])
+def test_the_u_nets_layers_are_the_usual_ones_that_its_files_were_trained_with(size, stride, padding):
+    features, layer, norm = torch.randn(2, 5, 4), Convolution(4, 6, size, stride), ChunkNorm(4)
+    padded = functional.pad(features.mT, padding)
+    torch.testing.assert_close(
+        layer(features), functional.conv1d(padded, layer.weight, layer.bias, stride).mT
+    )
+    torch.nn.init.normal_(norm.weight)
+    torch.testing.assert_close(
+        norm(features), functional.group_norm(features.mT, 1, norm.weight, norm.bias).mT
+    )
