@@ -49,14 +49,15 @@ def to_onnx(
         shapes[argument] = {0: torch.export.Dim.DYNAMIC}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with policy.evaluating(), warnings.catch_warnings(action="ignore"):
-        # ONNX Runtime optimises the graph as it loads, in a fraction of the exporter's time.
+        # ONNX Runtime optimises a graph as it loads, in a fraction of the exporter's time. But it prints
+        # warnings meanwhile, so a graph for others to load, which has names, is optimised here.
         program = torch.onnx.export(
             module,
             arguments,
             dynamic_shapes=shapes.dynamic_shapes(module, arguments),
             input_names=names,
             output_names=["actions"],
-            optimize=False,
+            optimize=names is not None,
             verbose=False,
         )
     assert program is not None

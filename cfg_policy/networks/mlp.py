@@ -37,7 +37,7 @@ class GatedMlp(Mlp):
     block = Gated
 
     def __init__(
-        self, horizon: int, action_size: int, tokens: int, width: int, depth: int, objective: str
+        self, horizon: int, action_size: int, tokens: int, width: int, depth: int, objective: str = "flow"
     ) -> None:
         super().__init__(horizon, action_size, tokens, width, depth)
         self.is_flow = objective == "flow"

@@ -160,8 +160,10 @@ def test_the_controller_follows_a_classifier(two_classes):
 def test_a_plan_keeps_its_prefix_and_goes_on_in_the_same_mode_under_guidance():
     """From the same state the robot goes either up or down, and only the prefix tells which."""
     episodes = [Episode({"state": np.ones((4, 1))}, np.full(4, side)) for side in (-1.0, 1.0)]
-    policy, state = trained(episodes, 250, 128, prefix=2), np.ones((200, 2, 1))
+    policy, state = trained(episodes, 1200, 256, prefix=2, width=64, depth=2), np.ones((200, 2, 1))
     assert (policy.plan(state, seed=0)[:, 2] > 0).mean() == pytest.approx(0.5, abs=0.15)
     for side, guidance in [(-1, 1), (1, 3)]:
-        plans = policy.plan(state, guidance, seed=0, prefix=np.full((200, 1, 1), side))
-        assert (plans[:, 0] == side).all() and (side * plans[:, 1:] > 0.5).mean() > 0.95
+        for trust, committed in [(1, 1), (None, 2)]:  # the default sees a prefix through noise
+            prefix = np.full((200, committed, 1), side)
+            plans = policy.plan(state, guidance, seed=0, prefix=prefix, trust=trust)
+            assert (plans[:, :committed] == side).all() and (side * plans[:, committed:] > 0.5).mean() > 0.95
