@@ -31,13 +31,13 @@ with tempfile.TemporaryDirectory() as scratch:
         "--demos",
         demos,
         "--resume",
-        "--steps=1000",
+        "--steps=3000",
         "--batch_size=64",
     ]
     # Checkpoints are so frequent that some kills land inside one.
     train += [
         "--policy={width: 64, depth: 2}",
-        "--trainer={checkpoint_every: 7, log_every: 5}",
+        "--trainer={checkpoint_every: 2, log_every: 5}",
         "--wandb.mode=offline",
     ]
     whole, broken = Path(scratch, "whole"), Path(scratch, "broken")
@@ -64,5 +64,5 @@ with tempfile.TemporaryDirectory() as scratch:
     metrics = [
         list(map(json.loads, (run / "metrics.jsonl").read_text().splitlines())) for run in (whole, broken)
     ]
-    assert metrics[0] == metrics[1]
+    assert metrics[0] == metrics[1] and resumed_at[-1] < 3000
     print(f"Equal weights and metrics. {drafts} kills came during a write. It resumed at steps {resumed_at}.")
