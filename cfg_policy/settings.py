@@ -213,6 +213,10 @@ class ControlSettings:
         elif self.guidance is not None:
             self.guidance = float(self.guidance)
 
+    @property
+    def effective_guidance(self) -> Guidance:
+        return 1.0 if self.guidance is None else self.guidance
+
 
 @dataclass
 class OptimizerSettings:

@@ -79,7 +79,7 @@ class Portable(nn.Module):
         super().__init__()
         if control.classifier_guidance is not None:
             raise CfgPolicyError("Classifier guidance needs gradients, which an ONNX graph does not have.")
-        stored = 1.0 if control.guidance is None else control.guidance
+        stored = control.effective_guidance
         self.scales = dict(stored) if isinstance(stored, dict) else {ALL: stored}
         # Any scale but 0 and 1 needs every pass. A policy trained without dropout has only one.
         doubled = (
@@ -199,8 +199,7 @@ def _parity(policy: Policy, portable: Portable, control: ControlSettings, graph:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-    low, high = policy.actions.limits()
-    span = np.nan_to_num((high - low).numpy(), posinf=2.0)
+    span = policy.actions.span()
     errors = []
     for batch in (1, 3):
         fed, expected = _example(policy, portable, control, batch)

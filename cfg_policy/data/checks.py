@@ -30,8 +30,8 @@ def examine(demos: Demos, keys: Iterable[str], frames: Mapping[str, np.ndarray])
     tracks = [[episode.actions] for episode in demos]
     _examine_numbers(found, demos, ACTION, [(e, [e.actions]) for e in demos])
     for key in keys:
-        having = [e for e in demos if key in e.observations or key in e.labels]
-        if lacking := [e.name for e in demos if key not in e.observations and key not in e.labels]:
+        having = [e for e in demos if e.has(key)]
+        if lacking := [e.name for e in demos if not e.has(key)]:
             found.warnings.append(f"'{key}' is missing from {listed(lacking)}.")
         first = column_of(having[0], key)
         found.keys[key] = {"shape": list(first.shape[1:]), "dtype": str(first.dtype)}

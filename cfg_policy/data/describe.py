@@ -94,7 +94,7 @@ def _infer_kind(example: Column) -> Kind:
 def _classes(demos: Demos, selector: Selector) -> list[set[Any]]:
     """The values in each episode."""
     found = []
-    for episode in (e for e in demos if selector.key in e.observations or selector.key in e.labels):
+    for episode in (e for e in demos if e.has(selector.key)):
         values = column_of(episode, selector.key)[:]
         if selector.pieces:
             values = values[:, selector.columns(values.shape[1])]

@@ -37,6 +37,9 @@ class Episode:
     def __len__(self) -> int:
         return len(self.actions)
 
+    def has(self, key: str) -> bool:
+        return key in self.observations or key in self.labels
+
     @property
     def name(self) -> str:
         return f"episode {self.number}" + (f" of {self.origin}" if self.origin else "")

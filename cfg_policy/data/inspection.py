@@ -63,7 +63,7 @@ def inspect_demos(demos: Demos, settings: PolicySettings) -> Inspection:
     errors: list[str] = []
     warnings: list[str] = []
     for key in dict.fromkeys([*demos.observation_keys, *demos.label_keys]):
-        having = Demos([e for e in demos if key in e.observations or key in e.labels])
+        having = Demos([e for e in demos if e.has(key)])
         is_sensor = key not in demos.extras and not BOOKKEEPING.fullmatch(key)
         try:
             item = describe_input(key, {key: key}, having, settings)

@@ -64,9 +64,7 @@ class Part(NamedTuple):
     def of(cls, episode: Episode, item: Input, env_map: Mapping[str, str]) -> "Part":
         """Under its recorded key or, in rollouts, as the policy or the robot had it."""
         places = [Selector(item.own_key), item.selector, Selector.parse(env_map.get(item.name, item.source))]
-        place = next(
-            (p for p in places if p.key in episode.observations or p.key in episode.labels), item.selector
-        )
+        place = next((p for p in places if episode.has(p.key)), item.selector)
         column = column_of(episode, place.key)
         return cls(episode, place, column.view(slice(-1, None)) if item.is_goal else column)
 

@@ -70,16 +70,16 @@ def choose_sensors(demos: Demos, available: set[str] | None = None) -> Choice:
 
 
 def _tasks_differ(demos: Demos) -> bool:
-    told = [episode for episode in demos if TASK in episode.labels or TASK in episode.observations]
+    told = [episode for episode in demos if episode.has(TASK)]
     return len({str(text) for episode in told for text in np.unique(column_of(episode, TASK)[:])}) > 1
 
 
 def _holds_arrays(demos: Demos, key: str) -> bool:
-    having = [e for e in demos if key in e.observations or key in e.labels]
+    having = [e for e in demos if e.has(key)]
     column = column_of(having[0], key)
     is_numeric = column.dtype.kind in "biuf" and all(column.shape)
     if len(having) < len(demos) and is_numeric:
-        lacking = [e.name for e in demos if key not in e.observations and key not in e.labels]
+        lacking = [e.name for e in demos if not e.has(key)]
         raise CfgPolicyError(
             f"'{key}' is missing from {listed(lacking)}. Either leave those out with data.exclude, "
             "name the inputs to use in policy.inputs, or give it one name with data.rename."

@@ -61,7 +61,7 @@ def evaluate_offline(
     shuffled = {name: replay.shuffled_errors(name) for name in replay.windows.values}
     return OfflineReport(
         policy.spec,
-        1.0 if (scale := policy.control_with(guidance=guidance).guidance) is None else scale,
+        replay.controller.control.effective_guidance,
         replayed=[replay.episode(place, episode, rows, plans) for place, episode in enumerate(chosen[:3])],
         names=[episode.name for episode in chosen],
         seen_in_training=None if policy.demonstrated.episodes is None else [episode.name for episode in seen],
@@ -109,8 +109,7 @@ class Replay:
             seed,
             options,
         )
-        low, high = policy.actions.limits()
-        self.span = np.nan_to_num((high - low).cpu().numpy(), posinf=2.0)
+        self.span = policy.actions.span()
         interval = int(np.clip(len(windows) // PLANS_WANTED, 1, self.spec.horizon))
         # The recorded robot did not follow our plans, so none is committed to; and a plan starts now.
         every_row: dict[str, Any] = options | {"replan_every": interval, "commit": 0, "lead": 0}

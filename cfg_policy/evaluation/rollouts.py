@@ -99,7 +99,7 @@ def roll_out(
 
     with _threads(1 if workers else torch.get_num_threads()):
         here = Waves(policy, fleet, films=films or {}, **options)
-        guidance = 1.0 if (scale := here.controller.control.guidance) is None else scale
+        guidance = here.controller.control.effective_guidance
         elsewhere = partial(_waves_elsewhere, policy, fleet.remake, options)
         filmed = math.ceil(len(films or ()) / fleet.size)
         played = {}

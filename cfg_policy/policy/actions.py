@@ -88,6 +88,11 @@ class ActionSpace(Scaler):
         """The demonstrated range of the commands: two of (action,)."""
         return (self.low, self.high) if self.is_plain else (self.least, self.most)
 
+    def span(self) -> np.ndarray:
+        """The width of that range (action,). The columns of a rotation have no bounds, and count as 2."""
+        low, high = self.limits()
+        return np.nan_to_num((high - low).cpu().numpy(), posinf=2.0)
+
 
 def _mean_rotation(values: Tensor, form: str) -> Tensor:
     q = to_quaternion(values, form)

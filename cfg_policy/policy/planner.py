@@ -32,10 +32,10 @@ def process_for(objective: str, sampler: str | None = None) -> Process:
 
 def guidance_groups(control: ControlSettings, names: list[str]) -> dict[Dropped, float]:
     """A number, or the key 'all', is one group of all inputs. 'wrist+front' is a group of those."""
-    if not isinstance(control.guidance, dict):
-        return {frozenset(names): 1.0 if control.guidance is None else control.guidance}
+    if not isinstance(guidance := control.effective_guidance, dict):
+        return {frozenset(names): guidance}
     groups = {}
-    for key, scale in control.guidance.items():
+    for key, scale in guidance.items():
         members = (
             [key] if key in names else names if key == ALL else [member.strip() for member in key.split("+")]
         )

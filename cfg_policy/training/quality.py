@@ -20,10 +20,7 @@ def good_steps(
 ) -> np.ndarray:
     """-> (steps,) of 0 and 1. The line between them is drawn on the training `rows`."""
     name = str(policy.settings.quality)
-    rated = (
-        name in e.observations or name in e.labels or SUCCESS in e.labels or e.rewards is not None
-        for e in demos
-    )
+    rated = (e.has(name) or SUCCESS in e.labels or e.rewards is not None for e in demos)
     if is_tuning and not any(rated):  # new demonstrations for a policy that knows quality are good ones
         return np.ones(len(windows), dtype=np.int64)
     if name == RETURN:
