@@ -13,6 +13,7 @@ from cfg_policy.policy.planner import process_for
 from cfg_policy.policy.policy import Policy
 from cfg_policy.settings import OptimizerSettings
 from cfg_policy.training.datamodule import Batch
+from cfg_policy.training.memory import keep_freed_memory
 from cfg_policy.training.optimizer import build_optimizer, rate_factor
 
 PREFIX_SHARE = 0.3  # of the examples
@@ -95,6 +96,12 @@ class PolicyModule(lightning.LightningModule):
         for name, loss in losses.items():
             self.log(f"train/{name}", loss, prog_bar=True, batch_size=len(batch.actions))
         return torch.stack(list(losses.values())).sum()
+
+    def on_train_start(self) -> None:
+        keep_freed_memory(True)
+
+    def on_train_end(self) -> None:
+        keep_freed_memory(False)
 
     def configure_optimizers(self) -> Any:
         optimizer = build_optimizer(self.policy.network, self.settings)

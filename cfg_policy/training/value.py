@@ -15,6 +15,7 @@ from cfg_policy.errors import CfgPolicyError
 from cfg_policy.networks.layers import Gated, Head
 from cfg_policy.policy.policy import Policy
 from cfg_policy.settings import OptimizerSettings
+from cfg_policy.training.memory import keep_freed_memory
 from cfg_policy.training.optimizer import build_optimizer, has_bf16, rate_factor
 
 TARGET_TRACES = (1.0, 0.95, 0.95)  # TD(lambda), one per refit: first the plain returns, then less noisy ones
@@ -89,6 +90,8 @@ def advantages(
     values = np.zeros(len(windows))
     returns = outcomes.advantages(values, 1.0)[rows]
     mean, spread = returns.mean(), returns.std() or 1.0
+
+    keep_freed_memory(True)  # the policy's training follows, and hands it back
 
     def predict(rows: np.ndarray) -> Tensor:
         with torch.autocast(device, torch.bfloat16, has_bf16(device)):
