@@ -14,7 +14,10 @@ from cfg_policy.networks.layers import Head
 from cfg_policy.settings import OptimizerSettings
 
 MOMENTUM = 0.95
-NARROWEST_HIDDEN = 64
+NARROWEST_HIDDEN, WIDEST_BLOCK = 64, 160
+# Each is the a s + b s³ + c s⁵ that is closest to 1 on the singular values that the one before leaves, with
+# some room for rounding. Together they take 0.003 ... 1 to within a quarter of 1.
+QUINTICS = [(8.019, -21.738, 15.275), (3.914, -2.717, 0.489), (3.494, -2.515, 0.481), (2.523, -1.782, 0.396)]
 
 
 @cache
@@ -26,16 +29,24 @@ def has_bf16(device_type: str) -> bool:
     return device_type == "cpu" and bool(features.get("avx512_bf16") or features.get("amx_bf16"))
 
 
-def orthogonalise(matrix: Tensor) -> Tensor:
+def orthogonalise(x: Tensor) -> Tensor:
     """(count, rows, columns) -> the same singular vectors with values near 1, by Newton-Schulz steps."""
-    if matrix.shape[1] > matrix.shape[2]:
-        return orthogonalise(matrix.mT).mT
-    x = matrix / matrix.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
-    x = x.bfloat16() if has_bf16(x.device.type) else x
-    for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    is_wide = x.shape[1] <= x.shape[2]
+    for step, (a, b, c) in enumerate(QUINTICS):
+        gram = x @ x.mT if is_wide else x.mT @ x
+        if not step:
+            largest = gram.norm(dim=(1, 2), keepdim=True) + 1e-17  # no squared singular value is above it
+            x, gram = x * largest.rsqrt(), gram / largest
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, *((factor, x) if is_wide else (x, factor)), beta=a)
     return x
+
+
+def in_blocks(matrices: Tensor) -> Tensor:
+    """Large (count, rows, columns) as more matrices of fewer rows: they learn as well, for far less work."""
+    _, rows, columns = matrices.shape
+    fitting = (size for size in range(WIDEST_BLOCK, NARROWEST_HIDDEN - 1, -1) if rows % size == 0)
+    return matrices.view(-1, next(fitting, rows) if min(rows, columns) > WIDEST_BLOCK else rows, columns)
 
 
 class MuonAdamW(torch.optim.AdamW):
@@ -66,13 +77,15 @@ class MuonAdamW(torch.optim.AdamW):
         momenta, gradients = [self.state[w]["momentum"] for w in weights], [w.grad for w in weights]
         torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
         torch._foreach_lerp_(gradients, momenta, MOMENTUM)
-        updates = orthogonalise(torch.stack(gradients).flatten(2))
+        first = weights[0]
+        kind = torch.bfloat16 if has_bf16(first.device.type) else first.dtype
+        stacked = first.new_empty((len(weights), *first.shape), dtype=kind)
+        torch._foreach_copy_(stacked.unbind(), gradients)
+        updates = orthogonalise(in_blocks(stacked.flatten(2)))
         # This size matches AdamW's typical update, so one learning rate serves both.
         size = 0.2 * math.sqrt(max(updates.shape[1:]))
         torch._foreach_mul_(weights, 1 - rate * decay)
-        torch._foreach_add_(
-            weights, updates.reshape(-1, *weights[0].shape).float().unbind(), alpha=-rate * size
-        )
+        torch._foreach_add_(weights, updates.view_as(stacked).float().unbind(), alpha=-rate * size)
         for weight in weights:
             weight.grad = None  # so that AdamW passes over it
 

@@ -8,7 +8,8 @@ from lightning.pytorch.loggers import CSVLogger
 from toys import QUIET, data_for, noisy
 
 from cfg_policy import Episode, OptimizerSettings, Policy, PolicyModule
-from cfg_policy.training.optimizer import MuonAdamW, rate_factor
+from cfg_policy.training import optimizer
+from cfg_policy.training.optimizer import MuonAdamW, in_blocks, orthogonalise, rate_factor
 
 
 def test_a_plain_trainer_with_the_users_logger_learns_and_saves_in_one_call(tmp_path):
@@ -60,14 +61,43 @@ def test_batches_depend_on_step_and_rank_alone():
         assert not torch.equal(first.actions, other.actions) and first.seed != other.seed
 
 
-def test_our_optimiser_matches_torchs_muon_and_adamw():
+@pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("rows", "columns"), [(64, 96), (96, 64)])
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
+def test_orthogonalising_keeps_the_singular_vectors_and_brings_the_values_near_one(
+    kind, rows, columns, scale
+):
+    torch.manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(rows, columns), full_matrices=False)
+    spectra = torch.stack([torch.ones(64), torch.logspace(0, -2, 64), torch.eye(64)[0], torch.zeros(64)])
+    found = orthogonalise((scale * left * spectra[:, None] @ right).to(kind)).float()
+    assert torch.linalg.matrix_norm(found, 2).max() < 1.35 and not found[3].any()
+    assert ((left.T @ found @ right.T).diagonal(0, 1, 2)[spectra > 0] - 1).abs().max() < 0.3
+
+
+@pytest.mark.parametrize(
+    ("shape", "block"), [((224, 160), 224), ((448, 1344), 112), ((256, 256), 128), ((257, 256), 257)]
+)
+def test_only_large_matrices_are_cut_into_blocks(shape, block):
+    assert in_blocks(torch.empty(2, *shape)).shape == (2 * shape[0] // block, block, shape[1])
+
+
+def test_our_optimiser_matches_torchs_muon_and_adamw(monkeypatch):
+    exact = (
+        15 / 8,
+        -10 / 8,
+        3 / 8,
+    )  # repeated, this takes every singular value to 1, however they were scaled
+    monkeypatch.setattr(optimizer, "QUINTICS", [exact] * 10)
     torch.manual_seed(0)
     start, gradients = torch.randn(2, 96, 64), torch.randn(3, 2, 96, 64)
     ours, theirs = ([weight.clone().requires_grad_() for weight in start] for _ in range(2))
     common = {"lr": 0.01, "weight_decay": 0.1}
     optimisers = [
         MuonAdamW([{"params": ours[:1], "muon": True}, {"params": ours[1:]}], **common),
-        torch.optim.Muon(theirs[:1], adjust_lr_fn="match_rms_adamw", **common),
+        torch.optim.Muon(
+            theirs[:1], adjust_lr_fn="match_rms_adamw", ns_coefficients=exact, ns_steps=10, **common
+        ),
         torch.optim.AdamW(theirs[1:], **common),
     ]
     for pair in gradients:
