@@ -46,23 +46,37 @@ class Keypoints(nn.Module):
         return self.token(points.reshape(-1, self.frames * 3 * KEYPOINTS))[:, None]
 
 
+class Patches(nn.Conv2d):
+    """A convolution whose channels are those of all frames, which it reads as they lie in memory."""
+
+    def __init__(self, channels: int, frames: int, features: int) -> None:
+        super().__init__(frames * channels, features, kernel_size=4, stride=4, padding=1)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        """(batch, frames, rows, columns, channels) -> (batch, features, rows / 4, columns / 4)."""
+        channels = frames.shape[-1]
+        kernel = rearrange(self.weight, "out (frames c) y x -> out frames y (x c)", c=channels)
+        maps = functional.conv2d(frames.flatten(3), kernel, self.bias, (4, 4 * channels), (1, channels))
+        return maps.contiguous(memory_format=torch.channels_last)
+
+
 class SmallCamera(nn.Module):
-    """Four convolutions and keypoints: quick enough to train on a CPU. The history is more channels."""
+    """Four convolutions and keypoints: quick enough to train on a CPU."""
 
     def __init__(self, channels: int, frames: int, width: int) -> None:
         super().__init__()
-        layers: list[nn.Module] = [
-            nn.Conv2d(frames * channels, 32, kernel_size=4, stride=4, padding=1),
-            nn.ReLU(),
-        ]
+        layers: list[nn.Module] = [Patches(channels, frames, 32), nn.ReLU(inplace=True)]
         for stride, (before, after) in zip((2, 1, 1), pairwise((32, 64, 64, 64)), strict=True):
-            layers += [nn.Conv2d(before, after, kernel_size=3, stride=stride, padding=1), nn.ReLU()]
+            layers += [
+                nn.Conv2d(before, after, kernel_size=3, stride=stride, padding=1),
+                nn.ReLU(inplace=True),
+            ]
         self.trunk = nn.Sequential(*layers)
         self.keypoints = Keypoints(64, 1, width)
 
     def forward(self, frames: Tensor) -> Tensor:
         """(batch, frames, rows, columns, channels), standardised -> (batch, 1, width)."""
-        return self.keypoints(self.trunk(torch.cat(frames.unbind(1), dim=-1).permute(0, 3, 1, 2)))
+        return self.keypoints(self.trunk(frames))
 
 
 class PretrainedCamera(nn.Module):

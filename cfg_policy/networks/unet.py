@@ -13,12 +13,24 @@ class Convolution(nn.Conv1d):
 
     def forward(self, features: Tensor) -> Tensor:
         (size,), length = self.kernel_size, features.shape[1]
-        if self.stride == (1,) and size > 1:
+        if self.stride == (1,):
             padded = functional.pad(features, (0, 0, size // 2, size // 2))
             features = torch.cat([padded[:, start : start + length] for start in range(size)], dim=-1)
-        elif size > 1:  # the windows lie side by side
+        else:  # the windows lie side by side
             features = functional.pad(features, (0, 0, 0, -length % size)).unflatten(1, (-1, size)).flatten(2)
         return functional.linear(features, self.weight.mT.flatten(1), self.bias)
+
+
+class Upsampling(nn.Conv1d):
+    """(batch, length, channels) -> (batch, 2 length, fewer): each place gives two."""
+
+    def __init__(self, channels: int, fewer: int) -> None:
+        super().__init__(channels, 2 * fewer, kernel_size=1)
+
+    def forward(self, features: Tensor) -> Tensor:
+        # Reordering the weights is far less work than reordering the features.
+        weight, bias = (rearrange(w, "(fewer two) ... -> (two fewer) ...", two=2) for w in self.parameters())
+        return functional.linear(features, weight.flatten(1), bias).unflatten(2, (2, -1)).flatten(1, 2)
 
 
 class ChunkNorm(nn.LayerNorm):
@@ -54,7 +66,7 @@ class Level(nn.Module):
         self.inner = Level(coarser, width, blocks) if coarser else None
         if coarser:
             self.down = Convolution(here, coarser[0], kernel_size=2, stride=2)
-            self.up = Convolution(coarser[0], 2 * here, kernel_size=1)
+            self.up = Upsampling(coarser[0], here)
             self.after = nn.ModuleList(Block(here, width) for _ in range(blocks))
 
     def forward(self, features: Tensor, context: Tensor) -> Tensor:
@@ -63,9 +75,7 @@ class Level(nn.Module):
             features = block(features, context)
         if self.inner is None:
             return features
-        coarse = self.inner(self.down(features), context)
-        fine = rearrange(self.up(coarse), "batch length (channels two) -> batch (length two) channels", two=2)
-        features = features + fine[:, : features.shape[1]]
+        features = features + self.up(self.inner(self.down(features), context))[:, : features.shape[1]]
         for block in self.after:
             features = block(features, context)
         return features

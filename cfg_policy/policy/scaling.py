@@ -76,7 +76,10 @@ class Standardiser(nn.Module):
         if self.item.is_camera:
             values = crop(values, self.share, at_random=self.training)
         if self.item.kind == "image":
-            return values.float().div_(127.5).sub_(1)  # in place, as a batch of frames is large
+            # A batch of frames is large, so this works in place, and in the type that the encoder will use.
+            device = values.device.type
+            kind = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
+            return values.to(kind, copy=True).sub_(127.5).div_(127.5)
         if self.scaler is None:
             return values
         low, high = self.scaler.bounds()

@@ -7,7 +7,7 @@ from toys import histories, noisy, step_of, trained
 from cfg_policy import Controller, Episode, Policy
 from cfg_policy.control.onnx_graph import OnnxGraph
 from cfg_policy.networks.parts import OUR_BACKBONES
-from cfg_policy.networks.unet import ChunkNorm, Convolution
+from cfg_policy.networks.unet import ChunkNorm, Convolution, Upsampling
 
 
 @pytest.mark.parametrize("backbone", OUR_BACKBONES)
@@ -61,13 +61,16 @@ def test_a_chunk_larger_than_the_default_backbones_width_loses_its_noise(objecti
     assert policy.plan(np.zeros((20, 2, 1)), seed=0).std(-1).mean() < 0.1
 
 
-@pytest.mark.parametrize(("size", "stride", "padding"), [(3, 1, (1, 1)), (2, 2, (0, 1)), (1, 1, (0, 0))])
+@pytest.mark.parametrize(("size", "stride", "padding"), [(3, 1, (1, 1)), (2, 2, (0, 1))])
 def test_the_u_nets_layers_are_the_usual_ones_that_its_files_were_trained_with(size, stride, padding):
     features, layer, norm = torch.randn(2, 5, 4), Convolution(4, 6, size, stride), ChunkNorm(4)
     padded = functional.pad(features.mT, padding)
     torch.testing.assert_close(
         layer(features), functional.conv1d(padded, layer.weight, layer.bias, stride).mT
     )
+    up = Upsampling(4, 3)
+    pairs = functional.conv1d(features.mT, up.weight, up.bias).view(2, 3, 2, 5)
+    torch.testing.assert_close(up(features), pairs.permute(0, 3, 2, 1).flatten(1, 2))
     torch.nn.init.normal_(norm.weight)
     torch.testing.assert_close(
         norm(features), functional.group_norm(features.mT, 1, norm.weight, norm.bias).mT

@@ -6,7 +6,7 @@ import torch
 from toys import data_for, histories, noisy, step_of, trained, untrained
 
 from cfg_policy import CfgPolicyError, Controller, Episode, PolicyModule
-from cfg_policy.networks.cameras import crop
+from cfg_policy.networks.cameras import Patches, crop
 
 
 def test_random_crops_differ_by_example_and_not_by_frame():
@@ -82,3 +82,17 @@ def test_mixed_cameras_and_depth_run_on_the_fast_runtime():
         controller.act(first | {"millimetres": first["millimetres"] / 1000})
     with pytest.raises(CfgPolicyError, match="'metres' holds a NaN"):
         controller.act(first | {"metres": first["metres"] * np.nan})
+
+
+@pytest.mark.parametrize(("channels", "frames"), [(3, 2), (1, 1)])
+def test_the_first_convolution_is_the_usual_one_over_all_frames_channels(channels, frames):
+    layer, pictures = Patches(channels, frames, 5), torch.randn(2, frames, 15, 18, channels)
+    stacked = torch.cat(pictures.unbind(1), dim=-1).permute(0, 3, 1, 2)
+    torch.testing.assert_close(layer(pictures), torch.nn.Conv2d.forward(layer, stacked))
+
+
+def test_pixels_under_autocast_are_the_exact_ones_rounded_once():
+    standardise = untrained(noisy(camera=(16, 16, 3)), crop=1).standardisers[0]
+    pixels = torch.arange(256, dtype=torch.uint8).view(1, 1, 16, 16, 1)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(standardise(pixels), (pixels / 127.5 - 1).bfloat16())
