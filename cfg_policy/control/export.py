@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from cfg_policy.control.controller import PolicyLike, action_bounds, as_policy
-from cfg_policy.control.onnx_graph import to_onnx
+from cfg_policy.control.onnx_model import to_onnx
 from cfg_policy.control.timeline import Timeline
 from cfg_policy.errors import CfgPolicyError
 from cfg_policy.files import PathLike, atomic

@@ -1,28 +1,21 @@
 """The CPU runtime: a whole plan as one ONNX Runtime graph, exported from the planner and cached."""
 
 import hashlib
-import logging
-import warnings
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import onnxruntime
 import torch
-from torch import Tensor, nn
 
 from cfg_policy.files import atomic, cache_folder
-from cfg_policy.log import log
 from cfg_policy.networks.parts import has_own_parts
 from cfg_policy.policy.planner import Planner
 from cfg_policy.policy.policy import Policy
 
-if TYPE_CHECKING:
-    import onnx
-
 CACHE_BYTES = 2 * 2**30
+PART_BYTES = 32 * 2**20  # of inputs in one run. The activations of a large batch of frames take many GB
 
 
 class OnnxGraph:
@@ -36,41 +29,20 @@ class OnnxGraph:
         self.names = [argument.name for argument in self.session.get_inputs()]
 
     def __call__(self, arguments: list[np.ndarray]) -> np.ndarray:
-        return self.session.run(None, dict(zip(self.names, arguments, strict=True)))[0]
-
-
-def to_onnx(
-    policy: Policy, module: nn.Module, arguments: tuple[Tensor, ...], names: list[str] | None = None
-) -> "onnx.ModelProto":
-    """A planner as a model that takes any batch size, in all its arguments but the first."""
-    log.info("Compiling the plan into one graph.")
-    shapes = torch.export.ShapesCollection()
-    for argument in arguments[1:]:
-        shapes[argument] = {0: torch.export.Dim.DYNAMIC}
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with policy.evaluating(), warnings.catch_warnings(action="ignore"):
-        # ONNX Runtime optimises a graph as it loads, in a fraction of the exporter's time. But it prints
-        # warnings meanwhile, so a graph for others to load, which has names, is optimised here.
-        program = torch.onnx.export(
-            module,
-            arguments,
-            dynamic_shapes=shapes.dynamic_shapes(module, arguments),
-            input_names=names,
-            output_names=["actions"],
-            optimize=names is not None,
-            verbose=False,
+        weights, *batched = arguments
+        rows = max(1, PART_BYTES // sum(array[0].nbytes for array in batched))
+        parts = (
+            [weights, *(array[first : first + rows] for array in batched)]
+            for first in range(0, len(batched[0]), rows)
         )
-    assert program is not None
-    model = program.model_proto
-    graph = model.graph
-    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
-        part.ClearField("metadata_props")  # stack traces, with the paths of this machine
-    for value in (*graph.input[1:], *graph.output):
-        value.type.tensor_type.shape.dim[0].dim_param = "batch"
-    return model
+        return np.concatenate(
+            [self.session.run(None, dict(zip(self.names, part, strict=True)))[0] for part in parts]
+        )
 
 
 def export(policy: Policy, planner: Planner) -> bytes:
+    from cfg_policy.control.onnx_model import to_onnx  # with a warm cache, onnx is never imported
+
     return to_onnx(policy, planner, policy.blank_arguments(planner, batch=3)).SerializeToString()
 
 

@@ -1,5 +1,6 @@
 """One whole plan as a torch module. Every runtime runs this module, or a graph made from it."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -68,6 +69,7 @@ class Planner(nn.Module):
         super().__init__()
         spec, settings = policy.spec, policy.settings
         self.network, self.standardisers, self.actions = policy.network, policy.standardisers, policy.actions
+        self.backbone: Callable[..., Tensor] = self.network.backbone.__call__  # the exporter stands in for it
         self.longest_prefix, self.trust = spec.prefix, control.trust
         self.process = process_for(settings.objective, control.sampler)
         self.steps, self.steering = control.steps, control.classifier_guidance
@@ -144,7 +146,7 @@ class Planner(nn.Module):
 
         def predict(x: Tensor, t: float) -> Tensor:
             x, times = continuing(x, t)
-            return self.process.predict(self.network.backbone(x, times, context[: x.shape[0]]), x, times)
+            return self.process.predict(self.backbone(x, times, context[: x.shape[0]]), x, times)
 
         def log_likelihood(x: Tensor, t: float) -> Tensor:
             assert self.network.classifier is not None

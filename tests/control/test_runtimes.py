@@ -126,3 +126,19 @@ def test_the_cuda_runtime_feeds_and_reads_its_fixed_buffers(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, stand_in)
     replayed.plans.runtime = CudaGraph(policy, Planner(policy, replayed.control), batch=3)
     np.testing.assert_allclose(drive(replayed), drive(eager), atol=1e-4)
+
+
+def test_a_large_batch_is_planned_in_parts_that_change_nothing(monkeypatch):
+    controller = Controller(untrained(EPISODES), 2, num_envs=3, steps=2, device="cpu")
+    whole, runtime = drive(controller), controller.plans.runtime
+    monkeypatch.setattr(onnx_graph, "PART_BYTES", 4000)  # two members' inputs
+    monkeypatch.setattr(runtime, "session", Mock(wraps=runtime.session))
+    np.testing.assert_allclose(drive(controller), whole, atol=1e-6)
+    assert {len(call.args[1][runtime.names[1]]) for call in runtime.session.run.call_args_list} == {1, 2}
+
+
+def test_the_backbone_is_traced_once_however_many_steps_there_are():
+    policy, calls = untrained(EPISODES, inputs=["state"]), []
+    policy.network.backbone.register_forward_hook(lambda *_: calls.append(1))
+    assert isinstance(Controller(policy, 2, steps=5, device="cpu").plans.runtime, onnx_graph.OnnxGraph)
+    assert len(calls) <= 1
