@@ -77,23 +77,22 @@ class Copies(Fleet):
     def __init__(self, envs: list[gym.Env]) -> None:
         super().__init__(envs[0], len(envs), envs[0].action_space)
         self.envs = envs
-        self.latest: dict[int, dict[str, Any]] = {}
+        self.latest: list[dict[str, np.ndarray]] = []
 
     def reset(self, seeds: list[int]) -> None:
-        self.tasks = []
-        for member, seed in enumerate(seeds):
-            observation, info = self.envs[member].reset(seed=seed)
-            self.latest[member] = flatten(observation)
-            self.tasks.append(info.get("task"))
+        starts = [env.reset(seed=seed) for env, seed in zip(self.envs, seeds, strict=False)]
+        self.latest = [_arrays(observation) for observation, _ in starts]
+        self.latest += self.latest[:1] * (self.size - len(seeds))
+        self.tasks = [info.get("task") for _, info in starts]
         self._stack()
 
     def step(self, actions: np.ndarray, members: list[int]) -> list[Outcome]:
         outcomes = []
         for member in members:
             observation, reward, terminated, truncated, info = self.envs[member].step(actions[member])
-            outcomes.append(Outcome(float(reward), bool(terminated or truncated), success_in(info)))
-            if not outcomes[-1].done:
-                self.latest[member] = flatten(observation)
+            outcomes.append(Outcome(float(reward), done := bool(terminated or truncated), success_in(info)))
+            if not done:
+                self.latest[member] = _arrays(observation)
         self._stack()
         return outcomes
 
@@ -101,8 +100,11 @@ class Copies(Fleet):
         return as_array(self.envs[member].render(), "frame")
 
     def _stack(self) -> None:
-        rows = [self.latest.get(member, self.latest[0]) for member in range(self.size)]
-        self.observation = {key: np.stack([as_array(row[key], key) for row in rows]) for key in rows[0]}
+        self.observation = {key: as_array([row[key] for row in self.latest], key) for key in self.latest[0]}
+
+
+def _arrays(observation: Any) -> dict[str, np.ndarray]:
+    return {key: as_array(value, key) for key, value in flatten(observation).items()}
 
 
 class Vectorised(Fleet):
@@ -149,10 +151,8 @@ class Vectorised(Fleet):
 
 
 def _success(info: Mapping[str, Any], member: int) -> bool | None:
-    said = [key for key in SUCCESS_KEYS if key in info]
-    return success_in(
-        {key: info[key][member] for key in said if f"_{key}" not in info or info[f"_{key}"][member]}
-    )
+    said = [key for key in SUCCESS_KEYS if key in info and (f"_{key}" not in info or info[f"_{key}"][member])]
+    return success_in({key: info[key][member] for key in said})
 
 
 @contextmanager

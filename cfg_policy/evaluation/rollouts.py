@@ -1,7 +1,6 @@
 """Runs a policy in an environment."""
 
 import logging
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -86,14 +85,15 @@ def roll_out(
     **control: Any,
 ) -> Result:
     """One episode per seed. The keywords are those of `Waves` and of the Controller."""
-    waves = [seeds[first : first + fleet.size] for first in range(0, len(seeds), fleet.size)]
     on_cpu = str(control.get("device") or ("cuda" if torch.cuda.is_available() else "cpu")) == "cpu"
-    if on_cpu and fleet.size >= BATCHED and len(seeds) < WORTH_COMPILING:
+    is_batched, is_long = on_cpu and fleet.size >= BATCHED, len(seeds) >= WORTH_COMPILING
+    if is_batched and not is_long:
         control.setdefault("runtime", "eager")
     # One environment may be one robot. Only what has been made many times by its name is made again.
-    can_share = on_cpu and fleet.remake and fleet.size >= BATCHED and not has_own_parts(policy.settings)
+    can_share = is_batched and fleet.remake is not None and not has_own_parts(policy.settings)
+    waves = list(in_waves(seeds, fleet.size, BATCHED if can_share and is_long else fleet.size))
     spare = torch.get_num_threads() - 1 if workers is None else workers
-    workers = min(spare, (len(waves) - 1) // 2, MOST_WORKERS) if can_share else 0
+    workers = min(spare, len(waves) - 1, MOST_WORKERS) if can_share else 0
     limit = max_steps or fleet.step_limit or STEP_CAP
     options: dict[str, Any] = {"limit": limit, "scene": scene, "trace": trace, "keep": keep} | control
 
@@ -101,7 +101,7 @@ def roll_out(
         here = Waves(policy, fleet, films=films or {}, **options)
         guidance = here.controller.control.effective_guidance
         elsewhere = partial(_waves_elsewhere, policy, fleet.remake, options)
-        filmed = math.ceil(len(films or ()) / fleet.size)
+        filmed = sum(wave[0] in (films or ()) for wave in waves)
         played = {}
         with tqdm(
             total=len(seeds), desc=f"Guidance {guidance_label(guidance)}", unit="episode", leave=False
@@ -119,6 +119,14 @@ def roll_out(
         for episode in result.per_episode:
             episode.success = bool(episode.success)
     return result
+
+
+def in_waves(seeds: Sequence[int], largest: int, smallest: int) -> Iterator[Sequence[int]]:
+    """The last waves are smaller, so that processes that share them end together."""
+    while seeds:
+        size = max(smallest, min(largest, len(seeds) // 3))
+        yield seeds[:size]
+        seeds = seeds[size:]
 
 
 @contextmanager

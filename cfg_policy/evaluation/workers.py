@@ -29,7 +29,7 @@ def share(
 
     The first `own` waves stay here. One that fails in a worker runs here again, and so raises as usual.
     """
-    waiting, lock, job = deque(range(len(waves))), threading.Lock(), uuid.uuid4()
+    waiting, lock, job = deque(range(own, len(waves))), threading.Lock(), uuid.uuid4()
     given: dict[int, Future] = {}
 
     def assist(worker: loky.ProcessPoolExecutor) -> None:
@@ -37,15 +37,17 @@ def share(
             worker.submit(_begin, job, elsewhere).result()  # a worker that is slow to start holds up no wave
             while True:
                 with lock:
-                    if not waiting or waiting[-1] < own:
+                    if not waiting:
                         return
-                    future: Future = worker.submit(_work, job, waves[waiting[-1]])
-                    given[waiting.pop()] = future
+                    future: Future = worker.submit(_work, job, waves[waiting[0]])
+                    given[waiting.popleft()] = future
                 future.result()
 
     for number in range(workers):
         threading.Thread(target=assist, args=[_worker(number)], daemon=True).start()
     try:
+        for place in range(own):
+            yield place, run(waves[place])
         while True:
             with lock:
                 if not waiting:

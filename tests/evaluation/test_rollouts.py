@@ -12,6 +12,7 @@ from toys import Walk, noisy, untrained
 
 from cfg_policy import CfgPolicyError, Controller, evaluate
 from cfg_policy.evaluation import workers
+from cfg_policy.evaluation.rollouts import in_waves
 from cfg_policy.evaluation.waves import Waves
 from cfg_policy.settings import ROVER
 
@@ -157,4 +158,10 @@ def test_a_worker_process_takes_waves_and_changes_no_result(monkeypatch):
     )
     monkeypatch.setattr(Waves, "__call__", slowly)
     assert evaluate(policy, "toys:Walk", workers=1, **options).as_dict() == alone.as_dict()
-    assert range(32, 48) not in played
+    assert range(16, 32) not in played
+
+
+def test_waves_cover_the_seeds_in_order_and_shrink_at_the_end():
+    waves = list(in_waves(range(7, 507), 50, 16))
+    assert [seed for wave in waves for seed in wave] == list(range(7, 507))
+    assert [len(wave) for wave in waves] == [50] * 8 + [33, 22, 16, 16, 13]
