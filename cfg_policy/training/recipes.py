@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, fields, is_dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -51,9 +52,15 @@ def run_parser(**options: Any) -> jsonargparse.ArgumentParser:
     return parser
 
 
+@cache
+def _reader() -> jsonargparse.ArgumentParser:
+    """Building one takes longer than all that it then does."""
+    return run_parser()
+
+
 def read_recipe(recipe: PathLike | None, init: PathLike | None = None) -> jsonargparse.Namespace:
     """The defaults, under the settings of the policy to start from, under a bundled recipe or a YAML file."""
-    parser = run_parser()
+    parser = _reader()
     defaults = parser.get_defaults() if init is None else parser.parse_object(_inherited(init))
     if recipe is None:
         return defaults
@@ -83,12 +90,12 @@ def load_settings(recipe: PathLike | None, overrides: Mapping[str, Any]) -> RunS
     """Overrides may nest, or have dotted keys."""
     with parsing("In the settings"):
         values = _with_listed_demos(plain(overrides))
-        return to_settings(run_parser().parse_object(values, read_recipe(recipe, values.get("init"))))
+        return to_settings(_reader().parse_object(values, read_recipe(recipe, values.get("init"))))
 
 
 def to_settings(values: jsonargparse.Namespace) -> RunSettings:
     own = jsonargparse.Namespace({setting.name: values[setting.name] for setting in fields(RunSettings)})
-    parser = run_parser()
+    parser = _reader()
     for key, default in parser.get_defaults().items():  # jsonargparse lets null pass for any type
         if default is not None and own.get(key) is None:
             raise CfgPolicyError(f"The setting {key} is empty. Give it a value, or leave it out.")
