@@ -61,6 +61,7 @@ class Standardiser(nn.Module):
     def __init__(self, item: Input, settings: PolicySettings) -> None:
         super().__init__()
         self.item, self.share, self.noise = item, settings.crop, settings.input_noise
+        self.has_default_encoder = item.name not in settings.encoders
         self.scaler = None
         if item.kind in ("vector", "depth"):
             self.coordinates = Coordinates(item.shape[-1], item.rotations)
@@ -76,9 +77,10 @@ class Standardiser(nn.Module):
         if self.item.is_camera:
             values = crop(values, self.share, at_random=self.training)
         if self.item.kind == "image":
-            # A batch of frames is large, so this works in place, and in the type that the encoder will use.
+            # A batch of frames is large, so this works in place, and in the type that our encoder will use.
             device = values.device.type
-            kind = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
+            is_rounded = self.has_default_encoder and torch.is_autocast_enabled(device)
+            kind = torch.get_autocast_dtype(device) if is_rounded else torch.float32
             return values.to(kind, copy=True).sub_(127.5).div_(127.5)
         if self.scaler is None:
             return values

@@ -5,8 +5,9 @@ import pytest
 import torch
 from toys import data_for, histories, noisy, step_of, trained, untrained
 
-from cfg_policy import CfgPolicyError, Controller, Episode, PolicyModule
+from cfg_policy import CfgPolicyError, Controller, Episode, PolicyModule, PolicySettings
 from cfg_policy.networks.cameras import Patches, crop
+from cfg_policy.policy.scaling import Standardiser
 
 
 def test_random_crops_differ_by_example_and_not_by_frame():
@@ -91,8 +92,10 @@ def test_the_first_convolution_is_the_usual_one_over_all_frames_channels(channel
     torch.testing.assert_close(layer(pictures), torch.nn.Conv2d.forward(layer, stacked))
 
 
-def test_pixels_under_autocast_are_the_exact_ones_rounded_once():
-    standardise = untrained(noisy(camera=(16, 16, 3)), crop=1).standardisers[0]
+def test_under_autocast_only_the_default_encoders_pixels_are_rounded_and_only_once():
+    item = untrained(noisy(camera=(16, 16, 3))).spec.inputs[0]
+    ours, theirs = (Standardiser(item, PolicySettings(crop=1, encoders=e)) for e in ({}, {"camera": "own"}))
     pixels = torch.arange(256, dtype=torch.uint8).view(1, 1, 16, 16, 1)
     with torch.autocast("cpu", torch.bfloat16):
-        assert torch.equal(standardise(pixels), (pixels / 127.5 - 1).bfloat16())
+        assert torch.equal(ours(pixels), (pixels / 127.5 - 1).bfloat16())
+        torch.testing.assert_close(theirs(pixels), pixels / 127.5 - 1)
