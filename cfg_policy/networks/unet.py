@@ -9,16 +9,20 @@ from cfg_policy.networks.layers import TIME_FEATURES, Head, perceptron, time_fea
 
 
 class Convolution(nn.Conv1d):
-    """(batch, length, channels) -> the same, as one matrix product: on short chunks that is much faster."""
+    """(batch, length, channels) -> the same. Along so short an axis, the usual kernels are slow."""
 
     def forward(self, features: Tensor) -> Tensor:
         (size,), length = self.kernel_size, features.shape[1]
-        if self.stride == (1,):
+        if self.stride != (1,):  # the windows lie side by side
+            windows = functional.pad(features, (0, 0, 0, -length % size)).unflatten(1, (-1, size)).flatten(2)
+        elif self.training:  # a large batch is quickest as one picture, with a column for each example
+            picture = features.transpose(0, 1).contiguous()[None].permute(0, 3, 1, 2)
+            picture = functional.conv2d(picture, self.weight[..., None], self.bias, padding=(size // 2, 0))
+            return picture.permute(0, 3, 2, 1).squeeze(0)
+        else:
             padded = functional.pad(features, (0, 0, size // 2, size // 2))
-            features = torch.cat([padded[:, start : start + length] for start in range(size)], dim=-1)
-        else:  # the windows lie side by side
-            features = functional.pad(features, (0, 0, 0, -length % size)).unflatten(1, (-1, size)).flatten(2)
-        return functional.linear(features, self.weight.mT.flatten(1), self.bias)
+            windows = torch.cat([padded[:, start : start + length] for start in range(size)], dim=-1)
+        return functional.linear(windows, self.weight.mT.flatten(1), self.bias)
 
 
 class Upsampling(nn.Conv1d):

@@ -65,9 +65,9 @@ def test_a_chunk_larger_than_the_default_backbones_width_loses_its_noise(objecti
 def test_the_u_nets_layers_are_the_usual_ones_that_its_files_were_trained_with(size, stride, padding):
     features, layer, norm = torch.randn(2, 5, 4), Convolution(4, 6, size, stride), ChunkNorm(4)
     padded = functional.pad(features.mT, padding)
-    torch.testing.assert_close(
-        layer(features), functional.conv1d(padded, layer.weight, layer.bias, stride).mT
-    )
+    usual = functional.conv1d(padded, layer.weight, layer.bias, stride).mT
+    for training in (True, False):
+        torch.testing.assert_close(layer.train(training)(features), usual)
     up = Upsampling(4, 3)
     pairs = functional.conv1d(features.mT, up.weight, up.bias).view(2, 3, 2, 5)
     torch.testing.assert_close(up(features), pairs.permute(0, 3, 2, 1).flatten(1, 2))
