@@ -1,6 +1,8 @@
 """The `cfg-policy` command. Each subcommand imports its work only once its arguments are known to be good."""
 
 import argparse
+import atexit
+import gc
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -32,6 +34,7 @@ def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     command = parser.parse_args(arguments[:1]).command
     sys.path.append(str(Path.cwd()))  # for module:function and --plugin
+    atexit.register(gc.freeze)  # collecting PyTorch's objects would add a third of a second to the exit
     try:
         COMMANDS[command](arguments[1:])
     except (CfgPolicyError, OSError) as error:

@@ -1,5 +1,6 @@
 """Shares waves of episodes between this process and others. A wave gives the same result in any of them."""
 
+import gc
 import threading
 import uuid
 from collections import deque
@@ -43,6 +44,12 @@ def share(
                     given[waiting.popleft()] = future
                 future.result()
 
+    def collect(places: list[int]) -> Iterator[tuple[int, Any]]:
+        for place in places:
+            if failed := (future := given.pop(place)).exception():
+                _worker.cache_clear()
+            yield place, run(waves[place]) if failed else future.result()
+
     for number in range(workers):
         threading.Thread(target=assist, args=[_worker(number)], daemon=True).start()
     try:
@@ -54,13 +61,11 @@ def share(
                     break
                 place = waiting.popleft()
             yield place, run(waves[place])
+            yield from collect([place for place, future in given.copy().items() if future.done()])
     finally:
         with lock:
             waiting.clear()
-    for place, future in given.items():
-        if future.exception():
-            _worker.cache_clear()
-        yield place, run(waves[place]) if future.exception() else future.result()
+    yield from collect(list(given))
 
 
 @cache
@@ -70,9 +75,11 @@ def _worker(_: int) -> loky.ProcessPoolExecutor:
 
 
 def _begin(job: uuid.UUID, elsewhere: Callable[[], AbstractContextManager[Runner]]) -> None:
+    gc.unfreeze()
     _runners.clear()
     _open.close()
     _runners[job] = _open.enter_context(elsewhere())
+    gc.freeze()  # or each collection, and the exit, would walk through all of PyTorch
 
 
 def _work(job: uuid.UUID, wave: Any) -> Any:
