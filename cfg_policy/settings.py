@@ -1,6 +1,7 @@
 """Every setting, with its default and its help text. Recipes and the command line fill these in."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from numbers import Integral, Real
 from typing import Any, Literal, TypeVar, get_args
@@ -34,6 +35,13 @@ def check_range(low: float, high: float = math.inf, /, **values: float | None) -
         if value is not None and not (low <= value <= high and math.isfinite(value)):
             allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
             raise CfgPolicyError(f"{name} must be {allowed}, not {value}.")
+
+
+def check_choice(choices: Any, given: object) -> None:
+    """Refuse a value, or any of a mapping's, that is not None or one of a Literal's."""
+    for value in given.values() if isinstance(given, Mapping) else [given]:
+        if value not in (None, *get_args(choices)):
+            raise CfgPolicyError(f"'{value}' is not one of {get_args(choices)}.")
 
 
 @dataclass
@@ -154,15 +162,10 @@ class PolicySettings:
         check_range(0, input_noise=self.input_noise)
         rates = {f"input_dropout of {name}": rate for name, rate in self.input_dropout.items()}
         check_range(0, 0.95, dropout=self.dropout, **rates)
-        kinds = self.action_kind.values() if isinstance(self.action_kind, dict) else [self.action_kind]
-        for value, choices in [
-            (self.objective, Objective),
-            *((kind, Kind) for kind in self.kinds.values()),
-            *((kind, ActionKind) for kind in kinds if kind is not None),
-            *((form, RotationForm) for form in self.rotations.values()),
-        ]:
-            if value not in get_args(choices):
-                raise CfgPolicyError(f"'{value}' is not one of {get_args(choices)}.")
+        check_choice(Objective, str(self.objective))
+        check_choice(Kind, self.kinds)
+        check_choice(ActionKind, self.action_kind)
+        check_choice(RotationForm, self.rotations)
         if self.width % 32:
             raise CfgPolicyError(f"width must be a multiple of 32, not {self.width}.")
 

@@ -123,30 +123,13 @@ def _rollouts(policy: "Policy", run: RunSettings | None, values: Any) -> Iterato
         raise CfgPolicyError(
             f"No environment is stored beside {values.policy}. Name one with --env, or give --demos."
         )
-    names = (
-        "episodes",
-        "seed",
-        "parallel",
-        "workers",
-        "env_kwargs",
-        "max_steps",
-        "videos",
-        "runtime",
-        "device",
-        "delay",
-    )
+    options = given(values, "episodes", "seed", "env_kwargs", "max_steps", "videos", "delay")
+    options |= given(values, "parallel", "workers", "runtime", "device") | given(values.control)
     for guidance in values.guidance or [None]:
         folder = values.video_folder
         if folder and guidance is not None:
             folder = Path(folder, "guidance " + _file_name(guidance))
-        yield evaluate(
-            policy,
-            values.env,
-            guidance=guidance,
-            video_folder=folder,
-            **given(values, *names),
-            **given(values.control),
-        )
+        yield evaluate(policy, values.env, guidance=guidance, video_folder=folder, **options)
 
 
 def _replays(policy: "Policy", run: RunSettings | None, values: Any) -> Iterator[Any]:
@@ -155,21 +138,13 @@ def _replays(policy: "Policy", run: RunSettings | None, values: Any) -> Iterator
     from cfg_policy.tracking.sheets import plot_offline
 
     # A set that the run trained on is read as it was then, but with all its episodes unless some are chosen.
-    known = (
-        {path: replace(view, episodes=None) for path, view in views_of(run.demos, run.data)} if run else {}
-    )
-    views = [
-        known.get(str(Path(path).expanduser().resolve()), policy.demonstrated.view) for path in values.demos
-    ]
-    sets = [
-        (path, replace(view, **given(values.data))) for path, view in zip(values.demos, views, strict=True)
-    ]
-    fill = (
-        bool(run and run.fill_missing_chunks)
-        if values.fill_missing_chunks is None
-        else values.fill_missing_chunks
-    )
-    demos = open_sets(sets, policy.settings, fill)
+    known = dict(views_of(run.demos, run.data)) if run else {}
+    sets = []
+    for path in values.demos:
+        view = known.get(str(Path(path).expanduser().resolve()), policy.demonstrated.view)
+        sets.append((path, replace(replace(view, episodes=None), **given(values.data))))
+    fill = values.fill_missing_chunks
+    demos = open_sets(sets, policy.settings, bool(run and run.fill_missing_chunks) if fill is None else fill)
     options = given(values, "episodes", "seed", "runtime", "device") | given(values.control)
     picture = Path(values.out or cache_folder("sheets") / "replay.png").expanduser()
     for guidance in (scales := values.guidance or [None]):

@@ -72,13 +72,8 @@ class RemotePlanner:
 
     def _connect(self) -> str:
         headers = {"Authorization": f"Api-Key {self.key}"} if self.key else None
+        options: dict[str, Any] = {"compression": None, "max_size": 2**26, "proxy": None, "close_timeout": 1}
         try:
-            options: dict[str, Any] = {
-                "compression": None,
-                "max_size": 2**26,
-                "proxy": None,
-                "close_timeout": 1,
-            }
             self.connection = self.open.enter_context(
                 connect(self.url, additional_headers=headers, **options)
             )

@@ -170,6 +170,5 @@ def action_bounds(policy: Description, space: Any) -> tuple[np.ndarray, np.ndarr
     low, high = (np.clip(np.ravel(bound).astype(np.float64), -LARGEST, LARGEST) for bound in bounds)
     # Rounding to float32 must not carry a bound outwards.
     low32, high32 = low.astype(np.float32), high.astype(np.float32)
-    return np.nextafter(low32, np.where(low32 < low, high32, low32)), np.nextafter(
-        high32, np.where(high32 > high, low32, high32)
-    )
+    low32 = np.nextafter(low32, np.where(low32 < low, high32, low32))
+    return low32, np.nextafter(high32, np.where(high32 > high, low32, high32))

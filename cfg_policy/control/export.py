@@ -24,7 +24,7 @@ from cfg_policy.policy.actions import difference
 from cfg_policy.policy.planner import Planner, guidance_groups
 from cfg_policy.policy.policy import Policy
 from cfg_policy.policy.reader import picture_shape
-from cfg_policy.settings import ALL, ControlSettings
+from cfg_policy.settings import ALL, ControlSettings, Guidance
 from cfg_policy.spec import Input
 
 TOLERANCE = 1e-4  # of each action column's range
@@ -82,13 +82,8 @@ class Portable(nn.Module):
         stored = control.effective_guidance
         self.scales = dict(stored) if isinstance(stored, dict) else {ALL: stored}
         # Any scale but 0 and 1 needs every pass. A policy trained without dropout has only one.
-        doubled = (
-            dict.fromkeys(stored, 2.0)
-            if isinstance(stored, dict)
-            else 2.0
-            if policy.settings.dropout
-            else stored
-        )
+        doubled: Guidance = 2.0 if policy.settings.dropout else stored
+        doubled = dict.fromkeys(stored, 2.0) if isinstance(stored, dict) else doubled
         self.planner = Planner(policy, every_pass := replace(control, guidance=doubled))
         self.inputs = nn.ModuleList(RawInput(item) for item in self.planner.inputs)
         self.bounds = [torch.from_numpy(bound) for bound in action_bounds(policy, None)]
@@ -99,10 +94,8 @@ class Portable(nn.Module):
 
         self.plain = torch.tensor(weights({}))
         groups = guidance_groups(every_pass, policy.spec.names)
-        self.slopes = (
-            torch.tensor([weights({group: 2.0}) for group in groups]).reshape(len(groups), len(self.plain))
-            - self.plain
-        )
+        pushed = torch.tensor([weights({group: 2.0}) for group in groups])
+        self.slopes = pushed.reshape(len(groups), len(self.plain)) - self.plain
         self.is_guided = len(self.plain) > 1
         self.training = False
 
@@ -174,9 +167,8 @@ def _example(
             seen[item.name] = reader.unread(np.pad(fed[item.name], [(0, 0)] * 4 + [(0, alpha)]))
         else:
             low, high = policy.demonstrated.ranges.get(item.name, (-1, 1))
-            fed[item.name] = seen[item.name] = rng.uniform(low, high, (*shape, *item.shape)).astype(
-                np.float32
-            )
+            values = rng.uniform(low, high, (*shape, *item.shape))
+            fed[item.name] = seen[item.name] = values.astype(np.float32)
     noise = rng.standard_normal((batch, *planner.noise_shape), dtype=np.float32)
     scales = {
         name: scale + 0.5 * (batch > 1 and portable.is_guided) for name, scale in portable.scales.items()
@@ -186,12 +178,8 @@ def _example(
     reference.control, reference.env_map = replace(control, guidance=guidance), {}
     prefix = reference.plan(seen, seed=0)
     plans = reference.plan(seen, noise=noise, prefix=prefix[:, :length]).clip(*action_bounds(policy, None))
-    fixed = [
-        np.array([*scales.values()], np.float32),
-        noise[:, 0] if len(noise[0]) == 1 else noise,
-        prefix,
-        np.full(batch, length),
-    ]
+    start = noise[:, 0] if len(noise[0]) == 1 else noise
+    fixed = [np.array([*scales.values()], np.float32), start, prefix, np.full(batch, length)]
     return dict(zip(FIXED_INPUTS, fixed, strict=True)) | fed, plans
 
 

@@ -26,10 +26,8 @@ class History:
         """Per input, (batch, *shape). Nothing is kept, so a bad observation leaves no trace."""
         flat = flatten(observation)
         if flat.keys() != self._keys:
-            self._places, self._keys = (
-                list(locate(self.inputs, flat, self.policy.env_map).values()),
-                set(flat),
-            )
+            self._places = list(locate(self.inputs, flat, self.policy.env_map).values())
+            self._keys = set(flat)
         frames = []
         for reader, place in zip(self.readers, self._places, strict=True):
             values = as_array(flat[place.key], reader.item.name)

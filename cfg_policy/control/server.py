@@ -168,10 +168,8 @@ class PolicyServer:
 def _stack(value: Any, item: Input) -> np.ndarray:
     """-> (history, ...). A single step will do only where the policy sees no more."""
     values = as_array(value, item.name)
-    is_frame = item.is_camera and picture_shape(values.shape) in (
-        picture_shape(item.source_shape),
-        item.shape,
-    )
+    sizes = picture_shape(item.source_shape), item.shape
+    is_frame = item.is_camera and picture_shape(values.shape) in sizes
     if not is_frame and values.shape not in (item.source_shape, item.shape):
         return values
     if item.frames > 1:

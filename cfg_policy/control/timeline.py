@@ -11,15 +11,6 @@ from cfg_policy.spec import Spec
 STEADY_TICKS, MOST_COMMITTED = 6, 3
 
 
-def plan_interval(horizon: int, control: ControlSettings) -> int:
-    length = control.replan_every or max(1, horizon // 2)
-    if length + control.lead > horizon:
-        raise CfgPolicyError(
-            f"replan_every ({length}) plus lead ({control.lead}) exceeds the horizon ({horizon})."
-        )
-    return length
-
-
 class Timeline:
     """Row i of a member's plan is for the tick i - lead after the observation that the plan was made on.
 
@@ -28,8 +19,12 @@ class Timeline:
 
     def __init__(self, spec: Spec, control: ControlSettings, batch: int, longest_delay: int) -> None:
         self.spec, self.lead, self.continuity = spec, control.lead, control.continuity
-        self.replan_every = plan_interval(spec.horizon, control)
-        room = spec.horizon - self.lead - self.replan_every
+        self.replan_every = control.replan_every or max(1, spec.horizon // 2)
+        if (room := spec.horizon - self.lead - self.replan_every) < 0:
+            raise CfgPolicyError(
+                f"replan_every ({self.replan_every}) plus lead ({self.lead}) "
+                f"exceeds the horizon ({spec.horizon})."
+            )
         usual = min(STEADY_TICKS - self.replan_every, MOST_COMMITTED, spec.prefix - self.lead, room)
         self.commit = max(0, usual) if control.commit is None else control.commit
         if self.commit > room:
@@ -57,17 +52,14 @@ class Timeline:
     def prefix(self, members: np.ndarray, delay: int) -> tuple[np.ndarray, int]:
         """What the old plans go on with (members, horizon, action), and how much of it is committed."""
         ticks = max(delay, self.commit) if self.continuity else 0
-        return self.ahead(members)[:, : self.spec.horizon], ticks and min(
-            ticks + self.lead, self.spec.horizon
-        )
+        committed = min(ticks + self.lead, self.spec.horizon) if ticks else 0
+        return self.ahead(members)[:, : self.spec.horizon], committed
 
     def adopt(self, members: np.ndarray, chunks: np.ndarray, delays: np.ndarray, age: int = 0) -> None:
         """Follow plans made `age` ticks ago, once the old ones have run for `delays` (members,) more."""
         rows = np.empty((len(members), *self.rows.shape[1:]), dtype=np.float32)
-        rows[:, : self.spec.horizon], rows[:, self.spec.horizon :] = (
-            chunks,
-            at_rest(chunks[:, -1:], self.spec),
-        )
+        rows[:, : self.spec.horizon] = chunks
+        rows[:, self.spec.horizon :] = at_rest(chunks[:, -1:], self.spec)
         if delays.any():
             late = self._places < np.where(delays, delays + self.lead, 0)[:, None]
             rows[late] = self.ahead(members)[late]

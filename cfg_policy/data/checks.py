@@ -26,7 +26,7 @@ class Findings:
 
 def examine(demos: Demos, keys: Iterable[str], frames: Mapping[str, np.ndarray]) -> Findings:
     """Of the actions and `keys`. `frames` has the prepared cameras, for the episodes that have each."""
-    found = Findings(warnings=list(demos.notes))
+    found = Findings()
     tracks = [[episode.actions] for episode in demos]
     _examine_numbers(found, demos, ACTION, [(e, [e.actions]) for e in demos])
     for key in keys:
@@ -39,12 +39,8 @@ def examine(demos: Demos, keys: Iterable[str], frames: Mapping[str, np.ndarray])
             _examine_camera(found, demos, key, having, frames[key])
         elif first.dtype.kind in "biuf" and all(first.shape):
             _examine_numbers(found, demos, key, [(e, column_of(e, key).blocks()) for e in having])
-            if (
-                not lacking
-                and first.ndim == 2
-                and first.dtype.kind == "f"
-                and first.shape[1] <= WIDEST_TRACKED
-            ):
+            is_reading = first.ndim == 2 and first.dtype.kind == "f" and first.shape[1] <= WIDEST_TRACKED
+            if is_reading and not lacking:
                 for track, episode in zip(tracks, demos, strict=True):
                     track.append(column_of(episode, key)[:].reshape(len(episode), -1))
         elif any(isinstance(value, str) for value in first[:1].flat):
@@ -78,11 +74,9 @@ def _examine_numbers(
             lows, highs, step = [np.min(lows, 0)], [np.max(highs, 0)], step + len(rows)
     assert first is not None
     (low,), (high,) = lows, highs
-    ends = (
-        {"min": low, "max": high}
-        if len(low) <= WIDEST_TRACKED
-        else {"min": low.min(None, keepdims=True), "max": high.max(None, keepdims=True)}
-    )
+    ends = {"min": low, "max": high}
+    if len(low) > WIDEST_TRACKED:
+        ends = {"min": low.min(keepdims=True), "max": high.max(keepdims=True)}
     found.keys[key] = {"shape": list(first.shape[1:]), "dtype": str(first.dtype)}
     found.keys[key] |= {
         name: [v if np.isfinite(v) else None for v in end.tolist()] for name, end in ends.items()
@@ -139,10 +133,8 @@ def _freezes(changed: np.ndarray, robot_moves: np.ndarray) -> bool:
 def _find_pauses(found: Findings, demos: Demos, tracks: list[np.ndarray]) -> None:
     if len({track.shape[1] for track in tracks}) > 1:
         return
-    length, tolerance = (
-        _steps(PAUSE_SECONDS, demos),
-        tolerances([np.nan_to_num(t, posinf=0, neginf=0) for t in tracks]),
-    )
+    length = _steps(PAUSE_SECONDS, demos)
+    tolerance = tolerances([np.nan_to_num(track, posinf=0, neginf=0) for track in tracks])
     if not (np.isfinite(tolerance) & (tolerance > 0)).any():
         return
     still = [pauses(track, length, tolerance) for track in tracks]

@@ -81,5 +81,5 @@ def inspect_demos(demos: Demos, settings: PolicySettings) -> Inspection:
         choice = choose_sensors(demos)
     except CfgPolicyError as error:
         choice = Choice(warnings=[] if errors else [f"Training needs a choice. {error}"])
-    findings.warnings += warnings + choice.warnings
+    findings.warnings = [*demos.notes, *findings.warnings, *warnings, *choice.warnings]
     return Inspection(demos, findings, choice, frames, errors)

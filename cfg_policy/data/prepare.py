@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -32,10 +33,8 @@ def prepare(episodes: Sequence[Episode], reader: Reader, env_map: Mapping[str, s
     """-> (steps, *shape), or (episodes, *shape) for a goal. It may be a read-only map of a file."""
     item, dtype = reader.item, reader.dtype
     parts = [Part.of(episode, item, env_map) for episode in episodes]
-    shape, step_bytes = (
-        (sum(len(part.column) for part in parts), *item.shape),
-        math.prod(item.shape) * dtype.itemsize,
-    )
+    shape = sum(len(part.column) for part in parts), *item.shape
+    step_bytes = math.prod(item.shape) * dtype.itemsize
     if not (item.is_camera or step_bytes > KEPT_STEP_BYTES) or not all(p.column.source.stamp for p in parts):
         whole, start = np.empty(shape, dtype), 0
         for block in _read(parts, reader, {}):
@@ -139,13 +138,9 @@ def _read(parts: Sequence[Part], reader: Reader, ready: Mapping[int, np.ndarray]
         total=sum(len(part.column) for part in parts), desc=f"Reading {name}", unit="step", delay=1
     ) as bar:
         for number, (episode, place, column) in enumerate(parts):
-            step = len(episode) - len(column)
+            step, convert = len(episode) - len(column), partial(_convert, place=place, reader=reader)
             try:
-                for block in (
-                    [ready[number]]
-                    if number in ready
-                    else (_convert(b, place, reader) for b in column.blocks())
-                ):
+                for block in [ready[number]] if number in ready else map(convert, column.blocks()):
                     yield block
                     step += len(block)
                     bar.update(len(block))

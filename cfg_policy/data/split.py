@@ -31,12 +31,9 @@ def hold_out(demos: Demos, windows: Windows, share: float) -> np.ndarray:
 
 
 def _conditions(windows: Windows, episodes: list[int]) -> set[tuple[str, int]]:
+    """The label values that these episodes have."""
+    rows = np.concatenate([np.arange(windows.first[e], windows.last[e] + 1) for e in episodes])
+    labels = [item.name for item in windows.spec.sensed() if item.kind == "label"]
     return {
-        (item.name, value)
-        for item in windows.spec.sensed()
-        if item.kind == "label"
-        for e in episodes
-        for value in windows.values[item.name][
-            slice(e, e + 1) if item.is_goal else slice(windows.first[e], windows.last[e] + 1)
-        ].tolist()
+        (name, value) for name in labels for block in windows.blocks(name, rows) for value in block.tolist()
     }

@@ -36,19 +36,8 @@ def write_demos(
             raise CfgPolicyError(f"{path} exists and is not a set of demonstrations. Choose another path.")
         if not overwrite:
             raise CfgPolicyError(f"{path} already exists. Choose another path, or ask to overwrite it.")
-    if isinstance(episodes, Demos):
-        sizes = (
-            {ACTION: episodes[0].actions.shape}
-            | {key: column_of(episodes[0], key).shape for key in episodes[0].observations}
-            if episodes
-            else {}
-        )
-        fitting = {
-            key: names
-            for key, names in episodes.column_names.items()
-            if sizes.get(key, ())[1:] == (len(names),)
-        }
-        column_names = column_names or fitting
+    if isinstance(episodes, Demos) and episodes:
+        column_names = column_names or _fitting_names(episodes)
         control_period = control_period or episodes.control_period
     control_period = control_period and float(control_period)
     names = {key: list(columns) for key, columns in (column_names or {}).items()}
@@ -79,6 +68,15 @@ def write_demos(
             raise CfgPolicyError("There are no episodes to write.")
         _append(root, waiting)
     return path
+
+
+def _fitting_names(demos: Demos) -> dict[str, list[str]]:
+    """A set's own column names, less any that do not fit their keys."""
+    first = demos[0]
+    shapes = {key: column_of(first, key).shape for key in first.observations} | {ACTION: first.actions.shape}
+    return {
+        key: names for key, names in demos.column_names.items() if shapes.get(key, ())[1:] == (len(names),)
+    }
 
 
 def _arrays(episode: Episode, start: int) -> dict[str, np.ndarray]:

@@ -43,7 +43,6 @@ def median_times(
             end = time.perf_counter() + seconds
             while (start := time.perf_counter()) < end:
                 call()
-                times[name] += (
-                    [1e3 * (time.perf_counter() - start)] if turn else []
-                )  # the first turn warms up
+                if turn:  # the first warms up
+                    times[name].append(1e3 * (time.perf_counter() - start))
     return {name: statistics.median(taken) for name, taken in times.items()}

@@ -52,9 +52,8 @@ def evaluate_offline(
     count = min(len(pool), episodes or MOST_EPISODES)
     chosen = [pool[place * len(pool) // count] for place in range(count)]
 
-    options: dict[str, Any] = {"runtime": "eager", "guidance": guidance} | {
-        k: v for k, v in control.items() if v is not None
-    }
+    options: dict[str, Any] = {"runtime": "eager", "guidance": guidance}
+    options |= {name: value for name, value in control.items() if value is not None}
     replay = Replay(policy, Windows(chosen, policy, options.get("absent") or ()), seed, options)
     rows, plans = replay.plans()
     errors = replay.errors(rows, plans)
@@ -75,11 +74,7 @@ def evaluate_offline(
 
 def _check_alike(demos: Demos, policy: Policy) -> None:
     spec = policy.spec
-    if (
-        spec.control_period
-        and demos.control_period
-        and abs(demos.control_period / spec.control_period - 1) > 0.1
-    ):
+    if abs((demos.control_period or math.nan) / (spec.control_period or math.nan) - 1) > 0.1:
         raise CfgPolicyError(
             f"The policy acts every {spec.control_period:.4g} s, but these steps are "
             f"{demos.control_period:.4g} s apart. Set data.stride or data.control_period."
@@ -102,13 +97,8 @@ class Replay:
     """All episodes side by side, as members of one controller."""
 
     def __init__(self, policy: Policy, windows: Windows, seed: int, options: dict[str, Any]) -> None:
-        self.policy, self.spec, self.windows, self.seed, self.options = (
-            policy,
-            policy.spec,
-            windows,
-            seed,
-            options,
-        )
+        self.policy, self.spec, self.windows = policy, policy.spec, windows
+        self.seed, self.options = seed, options
         self.span = policy.actions.span()
         interval = int(np.clip(len(windows) // PLANS_WANTED, 1, self.spec.horizon))
         # The recorded robot did not follow our plans, so none is committed to; and a plan starts now.
@@ -156,9 +146,8 @@ class Replay:
         windows = self.windows
         episode = windows.episode[rows]
         within = rows[:, None] + np.arange(self.spec.horizon) <= windows.last[episode, None]
-        if (
-            later := rows > windows.first[episode]
-        ).any():  # at a first step, the baselines would know the answer
+        later = rows > windows.first[episode]
+        if later.any():  # at a first step, the baselines would know the answer
             within &= later[:, None]
         errors = np.abs(difference(plans, windows.chunks(rows).numpy(), self.spec)) * within[..., None]
         counts = within.sum(0)[:, None]

@@ -81,14 +81,7 @@ class Result:
         return fmean(episode.max_reward for episode in self.per_episode)
 
     def as_dict(self) -> dict[str, Any]:
-        summary = [
-            "guidance",
-            "episodes",
-            "success_rate",
-            "success_interval",
-            "mean_return",
-            "mean_max_reward",
-        ]
+        summary = ["episodes", "success_rate", "success_interval", "mean_return", "mean_max_reward"]
         episodes = [
             {
                 "seed": episode.seed,
@@ -99,13 +92,9 @@ class Result:
             }
             for episode in self.per_episode
         ]
-        tasks = {
-            task: {name: getattr(part, name) for name in summary[1:]} for task, part in self.by_task.items()
-        }
-        more = {"per_episode": episodes} | {
-            name: part for name, part in [("per_task", tasks), ("control", self.tried)] if part
-        }
-        return {name: getattr(self, name) for name in summary} | more
+        tasks = {task: {name: getattr(part, name) for name in summary} for task, part in self.by_task.items()}
+        whole = {name: getattr(self, name) for name in ["guidance", *summary]} | {"per_episode": episodes}
+        return whole | {name: part for name, part in [("per_task", tasks), ("control", self.tried)] if part}
 
     def with_tasks(self) -> str:
         return "\n".join(

@@ -117,13 +117,9 @@ class Comparison:
     def verdict(self, group: Group, measure: str) -> str | None:
         if (estimate := self.differences.get((group.label, measure))) is None:
             return None
-        return (
-            "no clear difference"
-            if estimate.p > 1 - CONFIDENCE
-            else "better"
-            if estimate.mean > 0
-            else "worse"
-        )
+        if estimate.p > 1 - CONFIDENCE:
+            return "no clear difference"
+        return "better" if estimate.mean > 0 else "worse"
 
     def rows(self) -> list[dict[str, Any]]:
         rows = []

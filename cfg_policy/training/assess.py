@@ -42,9 +42,8 @@ def rehearse(policy: Policy, settings: RunSettings, fleet: Fleet | None) -> None
                 raise CfgPolicyError(
                     f"env_map has '{source}', but the observation has {list(fleet.observation)}."
                 )
-        for name, place in locate(
-            policy.spec.sensed(policy.control.absent), fleet.observation, policy.env_map
-        ).items():
+        sensed = policy.spec.sensed(policy.control.absent)
+        for name, place in locate(sensed, fleet.observation, policy.env_map).items():
             policy.readers[name](as_array(fleet.observation[place.key], name), place)
     except CfgPolicyError as error:
         raise CfgPolicyError(f"The environment does not fit the policy. {error}") from error
@@ -67,15 +66,8 @@ def _check_action_units(policy: Policy, fleet: Fleet) -> None:
 
 
 def trial(policy: Policy, fleet: Fleet, seeds: range, settings: RunSettings, **options: Any) -> Result:
-    return roll_out(
-        policy,
-        fleet,
-        seeds,
-        settings.evaluation.max_steps,
-        workers=settings.evaluation.workers,
-        device=_device(settings),
-        **options,
-    )
+    options |= {"workers": settings.evaluation.workers, "device": _device(settings)}
+    return roll_out(policy, fleet, seeds, settings.evaluation.max_steps, **options)
 
 
 def _device(settings: RunSettings) -> str | None:
@@ -130,18 +122,8 @@ def report(
         trace, scene = Selector.parse(options.trace), SELECTION_SEED
         fleet.reset([scene])
         backdrop = fleet.render(0) if options.extent and fleet.renders else None
-        bundles = [
-            trial(
-                policy,
-                fleet,
-                range(PATHS_DRAWN),
-                settings,
-                scene=scene,
-                trace=trace,
-                guidance=guidance,
-            )
-            for guidance in guidance_candidates(settings) or [result.guidance]
-        ]
+        draw = partial(trial, policy, fleet, range(PATHS_DRAWN), settings, scene=scene, trace=trace)
+        bundles = [draw(guidance=value) for value in guidance_candidates(settings) or [result.guidance]]
         plot_paths(bundles, backdrop, options.extent, folder.paths_picture)
         tracker.log_picture("sweep/trajectories", folder.paths_picture)
     return result

@@ -137,9 +137,8 @@ class AtomicCheckpoints(TorchCheckpointIO):
     """Lightning's own goes through the temporary folder, and may swallow an error."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        torch.save(
-            checkpoint, content := io.BytesIO()
-        )  # straight to a file, it would hide a full disk's error
+        content = io.BytesIO()  # saving straight to a file would hide a full disk's error
+        torch.save(checkpoint, content)
         try:
             with atomic(Path(path)) as draft:
                 draft.write_bytes(content.getbuffer())

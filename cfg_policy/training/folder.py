@@ -32,12 +32,8 @@ class RunFolder:
         self.sweep_picture, self.paths_picture = path / "sweep.png", path / "trajectories.png"
         self.offline, self.offline_picture = path / "offline.json", path / "offline.png"
         self.trials, self.record = path / "trials.json", path / "run.json"
-        self.history, self.rounds, self.rollouts = (
-            path / "improve.json",
-            path / "rounds",
-            path / "rollouts.zarr",
-        )
-        self.videos = path / "videos"
+        self.history, self.rounds = path / "improve.json", path / "rounds"
+        self.rollouts, self.videos = path / "rollouts.zarr", path / "videos"
 
     @classmethod
     def new(cls, name: str) -> "RunFolder":
@@ -94,27 +90,13 @@ class RunFolder:
 
     def _check(self, settings: RunSettings, resume: bool, overwrite: bool, by_rounds: bool) -> None:
         before = self.settings()
-        needed = [] if before else [self.config, *self._outputs()]
-        if before and not self.config.read_text("utf-8").startswith(HEADING):  # format 1 wrote none of these
-            needed += [
-                self.record,
-                self.history,
-                self.trials,
-                self.frames,
-                self.offline,
-                self.offline_picture,
-            ]
-        if by_rounds and not self.history.exists():
-            needed.append(self.rounds)
         if resume and self.history.exists() and not by_rounds:
             raise CfgPolicyError(f"{self.path} holds an improvement. Resume it with 'cfg-policy improve'.")
         if settings.init and Path(settings.init) in (self.path.resolve(), self.policy.resolve()):
             raise CfgPolicyError(
                 f"The run would replace {settings.init}, which it starts from. Choose another --out."
             )
-        if settings.records and not (before and before.records):
-            needed.append(self.demos)
-        if taken := [path.name for path in needed if path.exists()]:
+        if taken := [path.name for path in self._new_paths(before, settings, by_rounds) if path.exists()]:
             raise CfgPolicyError(f"{self.path} holds {taken}, which no run made. Choose another folder.")
         if before and resume and (self.history if by_rounds else self.checkpoint).exists():
             _check_same_training(before, settings)
@@ -126,6 +108,17 @@ class RunFolder:
         for path, _ in views_of(settings.demos, settings.data) if overwrite else ():
             if self.history.exists() and Path(path).resolve().is_relative_to(self.rounds.resolve()):
                 raise CfgPolicyError(f"Overwriting {self.path} would delete {path}. Choose another folder.")
+
+    def _new_paths(self, before: RunSettings | None, settings: RunSettings, by_rounds: bool) -> list[Path]:
+        """What this run will write and the one before it did not, so that a file there is the user's."""
+        paths = [] if before else [self.config, *self._outputs()]
+        if before and not self.config.read_text("utf-8").startswith(HEADING):  # format 1
+            paths += [self.record, self.history, self.trials, self.frames, self.offline, self.offline_picture]
+        if by_rounds and not self.history.exists():
+            paths.append(self.rounds)
+        if settings.records and not (before and before.records):
+            paths.append(self.demos)
+        return paths
 
     def _clear(self, keep_progress: bool) -> None:
         """Remove what no longer holds. Demonstrations, W&B's files and the user's own always stay."""
@@ -140,25 +133,16 @@ class RunFolder:
             draft.write_text(HEADING + yaml.safe_dump(as_plain(settings), sort_keys=False), "utf-8")
 
     def _outputs(self) -> list[Path]:
-        pictures = [
-            self.sweep_picture,
-            self.paths_picture,
-            self.offline_picture,
-            *self.videos.glob("seed-*.mp4"),
-        ]
+        figures = [self.metrics, self.results, self.sweep, self.offline, self.trials, self.record]
+        pictures = [self.frames, self.sweep_picture, self.paths_picture, self.offline_picture]
+        improvement = [self.rounds, self.history] if self.history.exists() else []
         return [
             self.policy,
-            self.frames,
             self.checkpoint,
-            self.metrics,
-            self.results,
-            self.sweep,
-            self.offline,
-            self.trials,
-            self.record,
-            *[self.rounds] * self.history.exists(),
-            self.history,
+            *figures,
+            *improvement,
             *pictures,
+            *self.videos.glob("seed-*.mp4"),
         ]
 
 

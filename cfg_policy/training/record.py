@@ -36,13 +36,8 @@ class Record:
 
     def beside(self, settings: WandbSettings) -> WandbSettings:
         """In the same project and group, unless the settings say otherwise."""
-        return replace(
-            settings,
-            **{
-                name: getattr(settings, name) or getattr(self, name)
-                for name in ("project", "entity", "group")
-            },
-        )
+        names = "project", "entity", "group"
+        return replace(settings, **{name: getattr(settings, name) or getattr(self, name) for name in names})
 
 
 @contextmanager

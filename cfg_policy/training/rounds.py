@@ -80,17 +80,11 @@ class Rounds:
         began, number, options = time.perf_counter(), len(self.history.rounds) + 1, self.options
         here, champion = self.folder.round(number), self.best()
         if self.fleet and options.episodes and not here.rollouts.exists():
-            first = ROLLOUT_SEED * (1 + self.derived.seed) + SEEDS_PER_ROUND * (
-                self.history.earlier_rounds + number - 1
-            )
+            earlier = self.history.earlier_rounds + number - 1
+            first = ROLLOUT_SEED * (1 + self.derived.seed) + SEEDS_PER_ROUND * earlier
             roll = partial(trial, champion, self.fleet, settings=self.derived, runtime="auto")
-            record_policy(
-                here.rollouts,
-                champion,
-                roll,
-                range(first, first + options.episodes),
-                (4 if champion.spec.has_camera else 20) * self.fleet.size,
-            )
+            at_once = (4 if champion.spec.has_camera else 20) * self.fleet.size
+            record_policy(here.rollouts, champion, roll, range(first, first + options.episodes), at_once)
         settings = replace(self.settings(), seed=(self.derived.seed + number) % 2**32)
         sets = {"the demonstrations": self.own, "the rollouts": open_named(settings)}
         demos = join({name: some for name, some in sets.items() if some})

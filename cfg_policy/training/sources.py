@@ -85,8 +85,7 @@ def prepare_data(
     sensors = [item for item in policy.spec.sensed() if not item.is_goal]
     frames = {item.selector.key: data.windows.values[item.name] for item in sensors if item.is_camera}
     for warning in examine(demos, dict.fromkeys(item.selector.key for item in sensors), frames).warnings:
-        if warning not in demos.notes:
-            log.warning(f"Warning: {warning}")
+        log.warning(f"Warning: {warning}")
     return data
 
 

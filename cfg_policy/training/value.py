@@ -39,9 +39,8 @@ class Value(nn.Module):
     def forward(self, observations: Sequence[Tensor]) -> Tensor:
         """Per input (batch, frames, *shape) -> (batch,)."""
         parts = zip(self.encoders, self.standardisers, observations, strict=True)
-        return self.layers(torch.cat([encode(scale(v)).flatten(1) for encode, scale, v in parts], dim=1))[
-            :, 0
-        ]
+        tokens = [encode(scale(values)).flatten(1) for encode, scale, values in parts]
+        return self.layers(torch.cat(tokens, dim=1))[:, 0]
 
 
 class Outcomes:

@@ -16,10 +16,8 @@ def warm_start(policy: Policy, source: Policy) -> None:
     _check_fits(policy, source)
     _keep_scale(policy.actions, source.actions)
     for place, old in enumerate(source.spec.inputs):
-        new, encoders = (
-            policy.spec.inputs[place],
-            (policy.network.encoders[place], source.network.encoders[place]),
-        )
+        new = policy.spec.inputs[place]
+        encoders = policy.network.encoders[place], source.network.encoders[place]
         scalers = policy.standardisers[place].scaler, source.standardisers[place].scaler
         if isinstance(scalers[0], Scaler) and isinstance(scalers[1], Scaler):
             _keep_scale(scalers[0], scalers[1])
@@ -48,10 +46,8 @@ def _check_fits(policy: Policy, source: Policy) -> None:
         if (now := facts(policy)[name]) != value:
             raise CfgPolicyError(f"Cannot start from that policy: {name} is {value} there, and {now} here.")
     named = [(policy.spec.action_names, source.spec.action_names)]
-    named += [
-        (new.column_names, old.column_names)
-        for new, old in zip(policy.spec.inputs, source.spec.inputs, strict=False)
-    ]
+    pairs = zip(policy.spec.inputs, source.spec.inputs, strict=False)
+    named += [(new.column_names, old.column_names) for new, old in pairs]
     for now, before in named:
         if now and before and now != before and set(now) == set(before):
             raise CfgPolicyError(f"Cannot start from that policy: its columns are {before}, and these {now}.")
