@@ -11,8 +11,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from measuring import Peer, made_up, ms
-from speed import SAME_SIZE
+from measuring import SAME_SIZE, Peer, made_up, mean_time, ms
 
 from cfg_policy import Controller, train
 from cfg_policy.control.cuda_graph import CudaGraph
@@ -42,7 +41,9 @@ ours = planning(unet, guidance=2, device=device)
 if arguments.peer:
     peer = Peer(arguments.peer)
     for compiled in (False, True):
-        own, other = peer.race(ours, "plan", [{"batch": 1, "device": device, "compiled": compiled}])
+        own, other = peer.race(
+            lambda: mean_time(ours, 0.3), "plan", [{"batch": 1, "device": device, "compiled": compiled}]
+        )
         print(
             f"U-Net: ours {ms(own)}, LeRobot {'compiled' if compiled else 'eager'} {ms(other)}, "
             f"{other / own:.1f}x"

@@ -1,6 +1,7 @@
 """What the benchmarks share: made-up data, the peer's process, the machine's limits and peak memory."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -11,11 +12,15 @@ from pathlib import Path
 import numpy as np
 import psutil
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from cfg_policy import DemoDataModule, Episode
 from cfg_policy.evaluation.latency import median_times
 from cfg_policy.training.optimizer import has_bf16
 
+SAME_SIZE = {"backbone": "unet", "width": 448}  # as LeRobot's U-Net with down_dims 64, 128, 256
+# Our training tells glibc this by itself. The peer gets it too.
+KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20)}
 SENSORS = {
     "state": {},
     "one 96x96 camera": {"front": (96, 96, 3)},
@@ -34,6 +39,16 @@ def made_up(sensors="state", batch_size=None, steps=300, **settings):
     return DemoDataModule([episode], {"image_size": 224} | settings, batch_size)
 
 
+def size(module):
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def operations(call):
+    with FlopCounterMode(display=False) as counter:
+        call()
+    return counter.get_total_flops()
+
+
 def mean_time(call, seconds):
     start, calls = time.perf_counter(), 0
     while time.perf_counter() - start < seconds:
@@ -46,7 +61,11 @@ class Peer:
     def __init__(self, python):
         script = Path(__file__).with_name("peer.py")
         self.process = subprocess.Popen(
-            [python, script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            [python, script],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | KEEP_FREED_MEMORY,
         )
 
     def ask(self, order):
@@ -54,12 +73,12 @@ class Peer:
         return json.loads(self.process.stdout.readline())
 
     def race(self, ours, task, variants, seconds=0.5):
-        """Our milliseconds, and the peer's under the fastest of its variants. The two take turns."""
+        """The milliseconds that `ours` gives, and the peer's under its fastest variant. They take turns."""
         ours()
         mine, theirs = [], {}
         for variant in variants:
             self.ask([task, variant])
-            turns = [(mean_time(ours, seconds / 2), self.ask(seconds)) for _ in range(3)]
+            turns = [(ours(), self.ask(seconds)) for _ in range(3)]
             mine += [own for own, _ in turns]
             theirs[json.dumps(variant)] = statistics.median(other for _, other in turns)
         print(f"LeRobot, {task}: {theirs}", file=sys.stderr)
@@ -88,7 +107,7 @@ def reading(count):
     return read
 
 
-def watch(command, **options):
+def watch(command, every=0.01, **options):
     """Seconds, and peak private memory in MB. Pages of mapped files do not count: they can be dropped."""
     start, peak = time.perf_counter(), 0
     with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, **options) as process:
@@ -96,7 +115,7 @@ def watch(command, **options):
             with suppress(psutil.Error):
                 memory = process.memory_info()
                 peak = max(peak, memory.rss - memory.shared)
-            time.sleep(0.01)
+            time.sleep(every)
     assert process.returncode == 0, command
     return time.perf_counter() - start, peak / 1e6
 
