@@ -1,4 +1,4 @@
-"""Turns a planner into an ONNX model. Tracing is slow, so the backbone is traced once and not once a step."""
+"""Turns a planner into an ONNX model. Tracing is slow, so our backbones are traced once, not once a step."""
 
 import logging
 import warnings
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from cfg_policy.log import log
+from cfg_policy.networks.parts import OUR_BACKBONES
 from cfg_policy.policy.planner import Planner
 from cfg_policy.policy.policy import Policy
 
@@ -23,11 +24,35 @@ def to_onnx(
     """A module that is or holds a planner, for any batch size in all its arguments but the first."""
     log.info("Compiling the plan into one graph.")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    # Only ours are known to take all that they use through their arguments, and to change none of them.
+    is_ours = type(policy.network.backbone) in OUR_BACKBONES.values()
+    with policy.evaluating(), warnings.catch_warnings(action="ignore"):
+        model = (
+            _spliced(module, arguments, names)
+            if is_ours
+            else _traced(module, arguments, arguments[1:], names)
+        )
+    _forget_origins(model.graph)
+    for value in (*model.graph.input[1:], *model.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    return model
+
+
+def _forget_origins(graph: onnx.GraphProto) -> None:
+    """The exporter notes stack traces, with the paths of this machine."""
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
+        part.ClearField("metadata_props")
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        if attribute.HasField("g"):
+            _forget_origins(attribute.g)
+
+
+def _spliced(module: nn.Module, arguments: tuple[Tensor, ...], names: list[str] | None) -> onnx.ModelProto:
     planner = next(part for part in module.modules() if isinstance(part, Planner))
-    calls = []
+    example: list[Tensor] = []
 
     def noted(*given: Tensor) -> Tensor:
-        calls.append(tuple(tensor.clone() for tensor in given))
+        example[:] = (tensor.clone() for tensor in given)
         return given[0]
 
     def placeholder(x: Tensor, *others: Tensor) -> Tensor:
@@ -35,20 +60,12 @@ def to_onnx(
             f"{DOMAIN}::{BACKBONE}", (x, *others), dtype=x.dtype, shape=x.shape, version=1
         )
 
-    with policy.evaluating(), warnings.catch_warnings(action="ignore"):
-        with _calling(planner, noted):
-            module(*arguments)
-        batched = [tensor for tensor in calls[0] if len(tensor) > 1]  # one t may serve all rows
-        backbone = _traced(policy.network.backbone, calls[0], batched, names and ["x", "t", "context"])
-        with _calling(planner, placeholder):
-            model = _traced(module, arguments, arguments[1:], names)
-    model = _with_backbone(model, backbone)
-    graph = model.graph
-    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
-        part.ClearField("metadata_props")  # stack traces, with the paths of this machine
-    for value in (*graph.input[1:], *graph.output):
-        value.type.tensor_type.shape.dim[0].dim_param = "batch"
-    return model
+    with _calling(planner, noted):
+        module(*arguments)
+    batched = [tensor for tensor in example if len(tensor) > 1]  # one t may serve all rows
+    backbone = _traced(planner.network.backbone, tuple(example), batched, names and ["x", "t", "context"])
+    with _calling(planner, placeholder):
+        return _with_backbone(_traced(module, arguments, arguments[1:], names), backbone)
 
 
 @contextmanager

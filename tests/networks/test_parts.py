@@ -2,10 +2,12 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from torch import nn
 from toys import noisy, step_of, trained, untrained
 
-from cfg_policy import CfgPolicyError, Controller, Policy, register_backbone, register_encoder
+from cfg_policy import CfgPolicyError, Controller, Policy, export, register_backbone, register_encoder
+from cfg_policy.control.onnx_graph import OnnxGraph
 from cfg_policy.networks import parts
 
 
@@ -69,3 +71,34 @@ def test_an_encoder_of_the_wrong_shape_is_named():
     register_encoder("flat", lambda shape, width: nn.Flatten())
     with pytest.raises(CfgPolicyError, match=r"'state' must give \(batch, tokens, 32\)"):
         untrained(encoders={"state": "flat"})
+
+
+class Unruly(nn.Module):
+    """It keeps what `prepare` saw, changes an argument, and branches."""
+
+    def __init__(self, horizon, action_size, tokens, width, depth):
+        super().__init__()
+        self.condition, self.head = nn.Linear(width, action_size), nn.Linear(action_size, action_size)
+
+    def prepare(self, tokens):
+        self.memory = self.condition(tokens.mean(1, keepdim=True))
+        return tokens
+
+    def forward(self, x, t, tokens):
+        t *= 0.5
+        x = x + self.memory + t[..., None]
+        return torch.cond(t.sum() > 0, lambda x: self.head(x), lambda x: -x, (x,))
+
+
+def test_a_users_backbone_compiles_with_all_its_side_effects(tmp_path):
+    register_backbone("unruly", Unruly)
+    episodes = noisy()
+    policy = untrained(episodes, backbone="unruly", objective="diffusion")
+    fast, eager = (Controller(policy, steps=2, device="cpu", runtime=r) for r in ("auto", "eager"))
+    assert isinstance(fast.plans.runtime, OnnxGraph)
+    for controller in (fast, eager):
+        controller.reset(seed=0)
+        controller.act(step_of(episodes[0]))
+    np.testing.assert_allclose(fast.chunks, eager.chunks, atol=1e-3)
+    export(policy, tmp_path / "own.onnx", steps=2)
+    assert b"test_parts" not in (tmp_path / "own.onnx").read_bytes()
