@@ -81,6 +81,7 @@ class Walk(gym.Env):
 
     observation_space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float64)
     action_space = gym.spaces.Box(-1, 1, (2,))
+    gain = 0.1
 
     def __init__(self, signal="is_success", endless=False, log=None):
         self.signal, self.endless, self.log = signal, endless, [] if log is None else log
@@ -93,7 +94,7 @@ class Walk(gym.Env):
 
     def step(self, action):
         assert self.action_space.contains(action)
-        self.position += 0.1 * action
+        self.position += self.gain * action
         self.left -= 1
         done = self.left == 0 and not self.endless
         info = {self.signal: True} if done and self.signal else {}

@@ -3,6 +3,7 @@
 No episode starts from an autoreset, so each has its own seed and short ones are not favoured.
 """
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -27,6 +28,9 @@ from cfg_policy.log import log
 from cfg_policy.policy.observations import as_array
 from cfg_policy.spec import flatten
 
+PROBE_STEPS = 50
+Remake = Callable[[], AbstractContextManager["Fleet"]]
+
 
 class Outcome(NamedTuple):
     """Of one member's step."""
@@ -39,7 +43,7 @@ class Outcome(NamedTuple):
 class Fleet(ABC):
     observation: dict[str, Any]  # flat keys, each (size, ...)
     tasks: list[Any]  # what each member's latest reset gave as info["task"], or None
-    remake: Callable[[], AbstractContextManager["Fleet"]] | None = None  # the same again, in any process
+    recipe: Callable[[], Remake] | None = None  # gives what makes the same again, in any process
     seeds_members = True  # whether each member takes a seed of its own
 
     def __init__(self, env: Any, size: int, action_space: Any) -> None:
@@ -100,7 +104,7 @@ class Copies(Fleet):
         return as_array(self.envs[member].render(), "frame")
 
     def _stack(self) -> None:
-        self.observation = {key: as_array([row[key] for row in self.latest], key) for key in self.latest[0]}
+        self.observation = {key: np.stack([row[key] for row in self.latest]) for key in self.latest[0]}
 
 
 def _arrays(observation: Any) -> dict[str, np.ndarray]:
@@ -172,22 +176,32 @@ def open_fleet(env: EnvLike, kwargs: Mapping[str, Any], size: int, filmed: bool)
             raise CfgPolicyError("env_kwargs cannot reach an environment that is already made.")
         fleet = Vectorised(envs[0]) if _is_vector(envs[0]) else Copies(envs)
         if isinstance(env, str) and isinstance(fleet, Copies):
-            fleet.remake = partial(_reopen, env, kwargs, size, filmed, _registration(fleet))
+            fleet.recipe = lambda: partial(_reopen, env, kwargs, size, filmed, _behaviour(envs[0]))
         yield fleet
 
 
 @contextmanager
-def _reopen(
-    env: str, kwargs: Mapping[str, Any], size: int, filmed: bool, registration: str
-) -> Iterator[Fleet]:
+def _reopen(env: str, kwargs: Mapping[str, Any], size: int, filmed: bool, behaviour: str) -> Iterator[Fleet]:
     with open_fleet(env, kwargs, size, filmed) as fleet:
-        if not isinstance(fleet, Copies) or _registration(fleet) != registration:
+        # The user's script may have registered it in another way, or changed its module.
+        if not isinstance(fleet, Copies) or _behaviour(fleet.envs[0]) != behaviour:
             raise CfgPolicyError(f"{env} is another environment in this process.")
         yield fleet
 
 
-def _registration(fleet: Copies) -> str:
-    return repr(getattr(getattr(fleet.envs[0], "unwrapped", None), "spec", None))
+def _behaviour(env: Any) -> str:
+    """A digest of how an environment is registered, and of what some fixed actions do in it."""
+    digest = hashlib.sha256(repr(getattr(getattr(env, "unwrapped", None), "spec", None)).encode())
+    env.reset(seed=0)
+    space = env.action_space
+    for action in np.random.default_rng(0).uniform(-1, 1, (PROBE_STEPS, *space.shape)):
+        observation, reward, *ends, info = env.step(action.clip(space.low, space.high).astype(space.dtype))
+        digest.update(repr((float(reward), ends, success_in(info))).encode())
+        for values in _arrays(observation).values():
+            digest.update(repr(values).encode() if values.dtype.hasobject else values.tobytes())
+        if any(ends):
+            break
+    return digest.hexdigest()
 
 
 def _is_vector(env: Any) -> bool:

@@ -90,7 +90,7 @@ def roll_out(
     if is_batched and not is_long:
         control.setdefault("runtime", "eager")
     # One environment may be one robot. Only what has been made many times by its name is made again.
-    can_share = is_batched and fleet.remake is not None and not has_own_parts(policy.settings)
+    can_share = is_batched and fleet.recipe is not None and not has_own_parts(policy.settings)
     waves = list(in_waves(seeds, fleet.size, BATCHED if can_share and is_long else fleet.size))
     spare = torch.get_num_threads() - 1 if workers is None else workers
     workers = min(spare, len(waves) - 1, MOST_WORKERS) if can_share else 0
@@ -100,7 +100,9 @@ def roll_out(
     with _threads(1 if workers else torch.get_num_threads()):
         here = Waves(policy, fleet, films=films or {}, **options)
         guidance = here.controller.control.effective_guidance
-        elsewhere = partial(_waves_elsewhere, policy, fleet.remake, options)
+        elsewhere = partial(
+            _waves_elsewhere, policy, fleet.recipe() if workers and fleet.recipe else None, options
+        )
         filmed = sum(wave[0] in (films or ()) for wave in waves)
         played = {}
         with tqdm(

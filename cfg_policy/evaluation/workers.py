@@ -1,7 +1,11 @@
 """Shares waves of episodes between this process and others. A wave gives the same result in any of them."""
 
+import atexit
 import gc
+import os
+import signal
 import threading
+import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -50,8 +54,8 @@ def share(
                 _worker.cache_clear()
             yield place, run(waves[place]) if failed else future.result()
 
-    for number in range(workers):
-        threading.Thread(target=assist, args=[_worker(number)], daemon=True).start()
+    for worker in (crew := [_worker(number) for number in range(workers)]):
+        threading.Thread(target=assist, args=[worker], daemon=True).start()
     try:
         for place in range(own):
             yield place, run(waves[place])
@@ -62,16 +66,35 @@ def share(
                 place = waiting.popleft()
             yield place, run(waves[place])
             yield from collect([place for place, future in given.copy().items() if future.done()])
-    finally:
+        yield from collect(list(given))
+    except BaseException:  # nobody will want what the workers are playing
         with lock:
             waiting.clear()
-    yield from collect(list(given))
+        for worker in crew:
+            worker.shutdown(wait=False, kill_workers=True)
+        _worker.cache_clear()
+        raise
 
 
 @cache
 def _worker(_: int) -> loky.ProcessPoolExecutor:
     # Unlike multiprocessing, loky neither forks a simulator's state nor runs the user's script again.
-    return loky.ProcessPoolExecutor(1, timeout=IDLE_SECONDS, env={"OMP_NUM_THREADS": "1"})
+    return loky.ProcessPoolExecutor(
+        1, timeout=IDLE_SECONDS, initializer=_serve, initargs=[os.getpid()], env={"OMP_NUM_THREADS": "1"}
+    )
+
+
+def _serve(parent: int) -> None:
+    """A worker leaves Ctrl-C to its parent, ends with it, and closes its environments."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
+    atexit.register(_open.close)
 
 
 def _begin(job: uuid.UUID, elsewhere: Callable[[], AbstractContextManager[Runner]]) -> None:
