@@ -38,9 +38,9 @@ def check_range(low: float, high: float = math.inf, /, **values: float | None) -
 
 
 def check_choice(choices: Any, given: object) -> None:
-    """Refuse a value, or any of a mapping's, that is not None or one of a Literal's."""
+    """Refuse a value, or any of a mapping's, that is not one of a Literal's."""
     for value in given.values() if isinstance(given, Mapping) else [given]:
-        if value not in (None, *get_args(choices)):
+        if value not in get_args(choices):
             raise CfgPolicyError(f"'{value}' is not one of {get_args(choices)}.")
 
 
@@ -162,9 +162,9 @@ class PolicySettings:
         check_range(0, input_noise=self.input_noise)
         rates = {f"input_dropout of {name}": rate for name, rate in self.input_dropout.items()}
         check_range(0, 0.95, dropout=self.dropout, **rates)
-        check_choice(Objective, str(self.objective))
+        check_choice(Objective, self.objective)
         check_choice(Kind, self.kinds)
-        check_choice(ActionKind, self.action_kind)
+        check_choice(ActionKind, self.action_kind or {})
         check_choice(RotationForm, self.rotations)
         if self.width % 32:
             raise CfgPolicyError(f"width must be a multiple of 32, not {self.width}.")

@@ -1,6 +1,6 @@
 import pytest
 
-from cfg_policy import CfgPolicyError
+from cfg_policy import CfgPolicyError, PolicySettings
 from cfg_policy.spec import Selector
 
 
@@ -23,3 +23,11 @@ def test_selectors(text, key, columns):
 def test_columns_that_are_not_there_are_refused(text):
     with pytest.raises(CfgPolicyError, match="columns"):
         Selector.parse(text).columns(5)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"rotations": {"action": None}}, {"kinds": {"state": "picture"}}, {"objective": None}]
+)
+def test_a_value_that_is_no_choice_is_refused(settings):
+    with pytest.raises(CfgPolicyError, match="is not one of"):
+        PolicySettings(**settings)

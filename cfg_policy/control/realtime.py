@@ -68,7 +68,7 @@ class RealTimeController(Controller):
                 f"A real-time controller drives one robot and measures its delay: drop {wrong}."
             )
         check_number(0, patience=patience)
-        check_choice(ActionKind, action_kind)
+        check_choice(ActionKind, action_kind or {})
         options.setdefault("threads", max(1, torch.get_num_threads() - 1))  # the robot's loop needs a core
         super().__init__(policy, guidance, replan_every, **options)
         spec, demonstrated = self.policy.spec, self.policy.demonstrated
