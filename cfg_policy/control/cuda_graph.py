@@ -21,9 +21,10 @@ class CudaGraph:
             with torch.cuda.stream(stream):
                 for _ in range(3):
                     planner(*self.arguments)
+                # Other threads, such as another controller's, may go on using the device meanwhile.
+                with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
+                    self.actions = planner(*self.arguments)
             torch.cuda.current_stream().wait_stream(stream)
-            with torch.cuda.graph(self.graph, stream=stream):
-                self.actions = planner(*self.arguments)
 
     def __call__(self, arguments: list[np.ndarray]) -> np.ndarray:
         for fixed, array in zip(self.arguments, arguments, strict=True):

@@ -39,6 +39,7 @@ class DemoDataModule(lightning.LightningDataModule):
     """Serves windows of demonstrations. `policy` is a new one, shaped and scaled to fit them.
 
     `validation` is the share of the episodes to hold out, and `init` a policy whose weights to start from.
+    `device`, cpu or cuda, is where advantages are estimated, if the settings ask for them.
     A batch depends only on the seed, its number and the rank, so a resumed run goes on exactly.
     """
 
@@ -50,6 +51,7 @@ class DemoDataModule(lightning.LightningDataModule):
         seed: int = 0,
         validation: float = 0.0,
         init: Policy | None = None,
+        device: str | None = None,
     ) -> None:
         super().__init__()
         check_range(1, batch_size=batch_size)
@@ -81,9 +83,10 @@ class DemoDataModule(lightning.LightningDataModule):
         if init:
             warm_start(self.policy, init)
         if settings.quality:
+            device = device or ("cuda" if torch.cuda.is_available() else "cpu")
             is_tuning = init is not None and init.settings.quality is not None
             self.windows.values[QUALITY] = good_steps(
-                self.demos, self.windows, self.rows, self.policy, self.batch_size, seed, is_tuning
+                self.demos, self.windows, self.rows, self.policy, self.batch_size, seed, device, is_tuning
             )
 
     def batch(self, number: int, rank: int = 0) -> Batch:

@@ -93,8 +93,9 @@ class PolicyModule(lightning.LightningModule):
 
     def training_step(self, batch: Batch, _: int) -> Tensor:
         losses = self.seeded_losses(batch)
+        has_bar = self.trainer.progress_bar_callback is not None  # a figure for it makes a GPU wait
         for name, loss in losses.items():
-            self.log(f"train/{name}", loss, prog_bar=True, batch_size=len(batch.actions))
+            self.log(f"train/{name}", loss, prog_bar=has_bar, batch_size=len(batch.actions))
         return torch.stack(list(losses.values())).sum()
 
     def on_train_start(self) -> None:

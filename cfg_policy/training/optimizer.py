@@ -55,6 +55,11 @@ class MuonAdamW(torch.optim.AdamW):
     torch.optim.Muon takes no convolutions, and uses bf16 even on CPUs that have to emulate it.
     """
 
+    def __init__(self, groups: list[dict[str, Any]], **options: Any) -> None:
+        super().__init__(groups, **options)
+        # Fused AdamW offers to unscale its own gradients. Muon's need that too, and clipping needs it first.
+        self._step_supports_amp_scaling = False
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None

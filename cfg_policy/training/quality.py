@@ -16,6 +16,7 @@ def good_steps(
     policy: Policy,
     batch_size: int,
     seed: int,
+    device: str,
     is_tuning: bool,
 ) -> np.ndarray:
     """-> (steps,) of 0 and 1. The line between them is drawn on the training `rows`."""
@@ -28,7 +29,7 @@ def good_steps(
     if name == ADVANTAGE and name not in [*demos.observation_keys, *demos.label_keys]:
         from cfg_policy.training.value import advantages
 
-        scores = advantages(demos, windows, rows, policy, batch_size, seed)
+        scores = advantages(demos, windows, rows, policy, batch_size, seed, device)
     else:
         scores = np.concatenate([_scores(episode, name) for episode in demos])
     if not np.ptp(scores[rows]):

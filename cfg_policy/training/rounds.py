@@ -24,6 +24,7 @@ from cfg_policy.settings import (
 from cfg_policy.tracking.tracker import Tracker, figures
 from cfg_policy.training.assess import trial
 from cfg_policy.training.datamodule import DemoDataModule
+from cfg_policy.training.devices import hardware
 from cfg_policy.training.fit import fit
 from cfg_policy.training.folder import RunFolder
 from cfg_policy.training.selection import select
@@ -88,7 +89,8 @@ class Rounds:
         settings = replace(self.settings(), seed=(self.derived.seed + number) % 2**32)
         sets = {"the demonstrations": self.own, "the rollouts": open_named(settings)}
         demos = join({name: some for name, some in sets.items() if some})
-        data = DemoDataModule(demos, settings.policy, settings.batch_size, settings.seed, init=champion)
+        device = hardware(settings)["accelerator"]
+        data = DemoDataModule(demos, settings.policy, settings.batch_size, settings.seed, 0, champion, device)
         data.policy.action_bounds, data.policy.control = champion.action_bounds, champion.control
         # What is safe for a robot is what people demonstrated, not what the policy then did.
         learned = data.policy.demonstrated

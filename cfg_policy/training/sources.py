@@ -20,6 +20,7 @@ from cfg_policy.policy.policy import Policy
 from cfg_policy.settings import PolicySettings, RunSettings, views_of
 from cfg_policy.training.assess import rehearse
 from cfg_policy.training.datamodule import DemoDataModule
+from cfg_policy.training.devices import hardware
 
 
 def with_absolute_paths(settings: RunSettings) -> RunSettings:
@@ -65,7 +66,8 @@ def prepare_data(
     for note in demos.notes:
         log.warning(f"Warning: {note}")
     shape = settings.policy if settings.policy.inputs is not None else _with_sensors(demos, settings, fleet)
-    data = DemoDataModule(demos, shape, settings.batch_size, settings.seed, settings.validation or 0, init)
+    held_out, device = settings.validation or 0, hardware(settings)["accelerator"]
+    data = DemoDataModule(demos, shape, settings.batch_size, settings.seed, held_out, init, device)
     policy = data.policy
     policy.control, policy.env_map = settings.control, settings.env_map
     policy.demonstrated.view = replace(settings.data, episodes=None, exclude=None)

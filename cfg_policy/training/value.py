@@ -80,10 +80,10 @@ class Outcomes:
 
 
 def advantages(
-    demos: Demos, windows: Windows, rows: np.ndarray, policy: Policy, batch_size: int, seed: int
+    demos: Demos, windows: Windows, rows: np.ndarray, policy: Policy, batch_size: int, seed: int, device: str
 ) -> np.ndarray:
     """-> (steps,). The value function is fitted on those of `rows` whose episodes have an outcome."""
-    outcomes, device = Outcomes(demos), "cuda" if torch.cuda.is_available() else "cpu"
+    outcomes = Outcomes(demos)
     rows = rows[outcomes.judged[windows.episode[rows]]]
     steps, rng = min(MOST_STEPS, 1 + PASSES * len(rows) // batch_size), np.random.default_rng([seed, 1])
     values = np.zeros(len(windows))
@@ -97,7 +97,7 @@ def advantages(
             return model([windows.history(item, rows).to(device) for item in policy.spec.sensed()])
 
     with (
-        torch.random.fork_rng(),
+        torch.random.fork_rng(None if device == "cuda" else []),
         tqdm(total=steps * len(TARGET_TRACES), desc="Fitting values", leave=False) as bar,
     ):
         torch.manual_seed(seed)

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from toys import noisy, untrained
 
-from cfg_policy import Controller
+from cfg_policy import Controller, train
 from cfg_policy.control import onnx_graph
 from cfg_policy.control.cuda_graph import CudaGraph
 from cfg_policy.networks.parts import OUR_BACKBONES
@@ -113,7 +113,7 @@ class Recording(TorchDispatchMode):
 
 def test_the_cuda_runtime_feeds_and_reads_its_fixed_buffers(monkeypatch):
     @contextmanager
-    def capture(graph, stream):
+    def capture(graph, **_):
         with graph:
             yield
 
@@ -142,3 +142,14 @@ def test_the_backbone_is_traced_once_however_many_steps_there_are():
     policy.network.backbone.register_forward_hook(lambda *_: calls.append(1))
     assert isinstance(Controller(policy, 2, steps=5, device="cpu").plans.runtime, onnx_graph.OnnxGraph)
     assert len(calls) <= 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backbone", OUR_BACKBONES)
+def test_each_backbone_trains_on_a_gpu_and_then_replays_as_one_graph(backbone, tmp_path):
+    policy = {"backbone": backbone, "width": 64, "depth": 1, "inputs": ["state", "label", "camera"]}
+    run = train(demos=EPISODES, out=tmp_path, steps=5, policy=policy, trainer={"accelerator": "cuda"})
+    fast = Controller(run.policy, 2, num_envs=3, device="cuda")
+    assert isinstance(fast.plans.runtime, CudaGraph)
+    eager = Controller(run.policy, 2, num_envs=3, device="cpu", runtime="eager")
+    np.testing.assert_allclose(drive(fast), drive(eager), atol=3e-2)

@@ -81,7 +81,7 @@ def test_the_action_space_survives_the_file_and_the_fast_runtime(tmp_path):
     forms = {"action[1]": "radians", "action[2:]": "axis_angle", "pose[2:]": "axis_angle"}
     policy = trained(episodes, inputs=["pose"], relative={"action": "pose"}, rotations=forms)
     policy.save(tmp_path)
-    controller = Controller(Policy.load(tmp_path), steps=2)
+    controller = Controller(Policy.load(tmp_path), steps=2, device="cpu")
     controller.reset(seed=0)
     controller.act({"pose": poses[0]})
     assert isinstance(controller.plans.runtime, OnnxGraph)

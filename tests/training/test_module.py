@@ -111,3 +111,19 @@ def test_our_optimiser_matches_torchs_muon_and_adamw(monkeypatch):
 
 def test_the_rate_rises_then_decays():
     assert [rate_factor(step, 1000, 0.1) for step in (0, 49, 500, 1000)] == pytest.approx([0.01, 0.5, 0.5, 0])
+
+
+def test_a_users_trainer_may_clip_gradients_in_mixed_precision():
+    data = data_for(noisy(), width=64)
+    before = data.policy.network.backbone.condition.weight.clone()
+    options = {"precision": "bf16-mixed", "gradient_clip_val": 1}
+    lightning.Trainer(max_steps=2, **QUIET | options).fit(PolicyModule(data.policy), data)
+    assert not torch.equal(data.policy.network.backbone.condition.weight, before)
+
+
+def test_a_gradient_scalers_overflow_skips_muons_step_too():
+    weight, scaler = torch.ones(64, 64, requires_grad=True), torch.amp.GradScaler("cpu")
+    muon = MuonAdamW([{"params": [weight], "muon": True}], fused=True)
+    scaler.scale(1e36 * weight.sum()).backward()
+    scaler.step(muon)
+    assert (weight == 1).all()
