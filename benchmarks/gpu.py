@@ -45,14 +45,14 @@ if arguments.peer:
             lambda: mean_time(ours, 0.3), "plan", [{"batch": 1, "device": device, "compiled": compiled}]
         )
         print(
-            f"U-Net: ours {ms(own)}, LeRobot {'compiled' if compiled else 'eager'} {ms(other)}, "
-            f"{other / own:.1f}x"
+            f"U-Net: ours guided {ms(own)}, unguided LeRobot {'compiled' if compiled else 'eager'} "
+            f"{ms(other)}, {other / own:.1f}x"
         )
 else:
     own, other = median_times(
         {"graph": ours, "eager": planning(unet, guidance=1, device=device, runtime="eager")}
     ).values()
-    print(f"U-Net: ours {ms(own)}, plain PyTorch {ms(other)}, {other / own:.1f}x")
+    print(f"U-Net: ours guided {ms(own)}, plain PyTorch unguided {ms(other)}, {other / own:.1f}x")
 
 for recipe in ("pusht-gpu", "pusht-pixels-gpu"):
     with tempfile.TemporaryDirectory() as out:

@@ -40,7 +40,8 @@ def small_unet(batch, device, compiled):
     }
 
 
-def plan(batch, device="cpu", compiled=False, bf16=False):
+def plan(batch, device="cpu", compiled=False, bf16=False, threads=None):
+    torch.set_num_threads(threads or torch.get_num_threads())
     policy, seen = small_unet(batch, device, compiled)
     policy.eval()
     return torch.autocast(device, torch.bfloat16, bf16)(lambda: policy.predict_action_chunk(seen).cpu())
@@ -86,8 +87,10 @@ def load(root, batch, camera, workers, backend=None):
 
 if __name__ == "__main__":
     answers, sys.stdout = sys.stdout, sys.stderr
+    cores = torch.get_num_threads()
     for line in sys.stdin:
         if isinstance(order := json.loads(line), list):
+            torch.set_num_threads(cores)
             made = {"plan": plan, "train": train, "load": load}[order[0]](**order[1])
             task, stale = made if isinstance(made, tuple) else (made, 0)
             task()

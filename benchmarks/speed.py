@@ -5,6 +5,7 @@ python benchmarks/speed.py --peer LEROBOT_PYTHON --set LEROBOT_V3_SET --run PUSH
 
 import argparse
 import logging
+import os
 import re
 from pathlib import Path
 
@@ -21,6 +22,7 @@ if __name__ == "__main__":
     parser.add_argument("--run", help="A run of the pusht recipe.")
     parser.add_argument("--only", nargs="+", choices=[section.__name__ for section in SECTIONS])
     arguments, page = parser.parse_args(), Path(__file__).parents[1] / "docs/speed.md"
+    os.environ["WANDB_MODE"] = "offline"
     for name in ("cfg_policy", "lightning.pytorch"):
         logging.getLogger(name).setLevel(logging.ERROR)
     for section in SECTIONS:

@@ -32,6 +32,7 @@ def same_plan(arguments):
     for batch, bf16 in [(1, False), (1, True), (64, False), (64, True)]:
         ours = partial(mean_time, planning(policy, guidance=2, num_envs=batch, device="cpu"), 0.3)
         variants = [{"batch": batch, "bf16": bf16, "compiled": compiled} for compiled in (False, True)]
+        variants += [variant | {"threads": 1} for variant in variants if batch == 1]
         own, other = peer.race(ours, "plan", variants)
         name = f"Batch {batch}, LeRobot in {'bf16' if bf16 else 'float32'}"
         rows.append((name, f"{ms(own)} ({ms(floor(policy, batch))})", ms(other), f"{other / own:.1f}x"))

@@ -2,12 +2,14 @@
 
 import itertools
 import json
+import os
 import shutil
 import statistics
 import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import lightning
 import numpy as np
@@ -49,6 +51,7 @@ def same_training(arguments):
     for batch in (64, 256, 1024):
         data = made_up(batch_size=batch, **SAME_SIZE)
         variants = [{"batch": batch, "bf16": has_bf16("cpu"), "compiled": value} for value in (False, True)]
+        variants.append({"batch": batch})
         own, other = peer.race(partial(step_time, data, 8), "train", variants, seconds=1)
         floor = 1e3 * sum(step_work(data)) / matrix_rates()[1]
         rows.append((f"Batch {batch:,}", f"{ms(own)} ({ms(floor)})", ms(other), f"{other / own:.1f}x"))
@@ -77,7 +80,8 @@ def loading(arguments):
     peer, rows, numbers = Peer(arguments.peer), [], itertools.count()
     info = json.loads(Path(arguments.set, "meta/info.json").read_text())
     camera = next(key for key, feature in info["features"].items() if feature["dtype"] == "video")
-    with tempfile.TemporaryDirectory() as scratch:  # LeRobot decodes every camera that a set declares
+    with tempfile.TemporaryDirectory() as scratch, patch.dict(os.environ, CFG_POLICY_CACHE=scratch):
+        # LeRobot decodes every camera that a set declares.
         blind = shutil.copytree(
             arguments.set,
             f"{scratch}/set",
@@ -92,13 +96,15 @@ def loading(arguments):
             ("State", blind, None, 256),
             ("State and camera", arguments.set, camera, 64),
         ]:
+            start = time.perf_counter()
             data = DemoDataModule(
                 arguments.set, {"inputs": ["observation.state", key][: 1 + bool(key)]}, batch
             )
+            once = f"{time.perf_counter() - start:.1f} s for {len(data.windows):,} steps"
             variants = [
                 {"root": str(root), "batch": batch, "camera": key, "workers": workers} for workers in (0, 2)
             ]
             ours = partial(mean_time, lambda data=data: data.batch(next(numbers)), 0.3)
             own, other = peer.race(ours, "load", variants)
-            rows.append((f"{name}, {batch} windows", ms(own), ms(other), f"{other / own:.0f}x"))
-    return table(["One batch", "Ours", "LeRobot", "Ratio"], rows)
+            rows.append((f"{name}, {batch} windows", once, ms(own), ms(other), f"{other / own:.0f}x"))
+    return table(["One batch", "Our preparation, once", "Ours", "LeRobot", "Ratio"], rows)
