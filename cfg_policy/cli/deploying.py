@@ -15,7 +15,7 @@ def serve(arguments: list[str]) -> None:
     parser = new_parser("serve", "POLICY")
     parser.add_argument("policy", help="A policy file, or a run's folder.")
     parser.add_class_arguments(ServerSettings)
-    parser.add_argument("--guidance", type=Guidance, help=GUIDANCE_HELP)
+    parser.add_argument("--guidance", "--control.guidance", type=Guidance, help=GUIDANCE_HELP)
     add_runtime(parser)
     add_overrides(parser, "control", ControlSettings, skip=("guidance",))
     values = parse(parser, arguments)
@@ -39,7 +39,12 @@ def export(arguments: list[str]) -> None:
     parser = new_parser("export", "POLICY --out FILE.onnx")
     parser.add_argument("policy", help="A policy file, or a run's folder.")
     parser.add_argument("--out", type=str, required=True, help="The file to write.")
-    parser.add_argument("--guidance", type=Guidance, help=f"{GUIDANCE_HELP} Its groups each get a scale.")
+    parser.add_argument(
+        "--guidance",
+        "--control.guidance",
+        type=Guidance,
+        help=f"{GUIDANCE_HELP} Its groups each get a scale.",
+    )
     parser.add_argument(
         "--texts", type=str, nargs="+", default=[], help="Store these strings' embeddings too."
     )

@@ -33,7 +33,13 @@ def evaluate(arguments: list[str]) -> None:
     add("--demos", type=str, nargs="+", help="Replay these demonstrations in place of rollouts.")
     add("--episodes", type=int, help="Episodes per guidance value. Default: 100 rollouts, or 32 replays.")
     add("--seed", type=int, default=0, help="The first episode's seed.")
-    add("--guidance", type=Guidance, nargs="+", help="Scales, or scales by input as in '{goal: 3}'.")
+    add(
+        "--guidance",
+        "--control.guidance",
+        type=Guidance,
+        nargs="+",
+        help="Scales, or scales by input as in '{goal: 3}'.",
+    )
     add("--json", type=str, help="Write the results to this file.")
     add("--env_kwargs", type=dict[str, Any], default={}, help="Keyword arguments of the environment.")
     add("--env_map", type=dict[str, str], default={}, help="Where its observation holds each input.")

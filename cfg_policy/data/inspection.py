@@ -53,6 +53,8 @@ class Inspection:
             span = f"{min(low):.4g} to {max(high):.4g}" if low else listed(about.get("values", ()), 3)
             shape, use = str(tuple(about["shape"])), self.choice.left_out.get(key, "")
             lines.append(f"{key:{width}}  {shape:15} {about['dtype']:8} {span:24} {use}".rstrip())
+            if "names" in about:
+                lines.append(f"{'':{width}}  columns: {listed(about['names'], 16)}")
         lines += ["", f"Default inputs: {', '.join(self.choice.inputs) or 'none; see below'}"]
         return "\n".join(lines + [f"Warning: {warning}" for warning in self.findings.warnings])
 

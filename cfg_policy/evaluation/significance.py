@@ -49,7 +49,7 @@ def mean_of(outcomes: np.ndarray, is_rate: bool = False) -> Estimate:
     return Estimate(mean, *wilson_interval(mean * trials, trials))
 
 
-def difference_of(new: np.ndarray, old: np.ndarray, paired: bool) -> Estimate:
+def difference_of(new: np.ndarray, old: np.ndarray, paired: bool, is_rate: bool = False) -> Estimate:
     """new - old, of outcomes (training seeds, episodes). If `paired`, their columns are the same episodes."""
     per_episode = [new.mean(0) - old.mean(0)] if paired else [new.mean(0), old.mean(0)]
     spreads = [_spread(values) for values in (*per_episode, new.mean(1), old.mean(1))]
@@ -61,6 +61,11 @@ def difference_of(new: np.ndarray, old: np.ndarray, paired: bool) -> Estimate:
         if paired
         else 2 / math.comb(sum(counts), counts[0])
     )
+    if is_rate and estimate.low == estimate.high:  # so many episodes could still hide this share of others
+        _, unseen = wilson_interval(0, min(counts))
+        estimate = Estimate(
+            estimate.mean, max(-1, estimate.low - unseen), min(1, estimate.high + unseen), estimate.p
+        )
     return estimate._replace(p=min(1.0, max(estimate.p, surest)))
 
 

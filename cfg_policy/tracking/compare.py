@@ -107,7 +107,13 @@ def _draw(comparison: Comparison, losses: Lines, sweeps: Lines, path: Path) -> N
     scales = sorted({scale for line in sweeps.values() for scale in line}, key=_number)
     for place, group in enumerate(groups):
         colour, loss, sweep = f"C{place % 10}", losses[group.label], sweeps[group.label]
-        learning.plot(list(loss), list(loss.values()), color=colour, label=plain(group.label))
+        learning.plot(
+            list(loss),
+            list(loss.values()),
+            "-" if len(loss) > 1 else ".",
+            color=colour,
+            label=plain(group.label),
+        )
         held_out = _curve(group, "validation/loss")
         learning.plot(list(held_out), list(held_out.values()), "--", color=colour)
         tried = [scale for scale in scales if scale in sweep]

@@ -188,7 +188,7 @@ def _difference(group: Group, base: Group, measure: str) -> Estimate:
         table, places = one.outcomes(measure), {seed: place for place, seed in enumerate(one.episodes)}
         assert table is not None
         tables.append(table[:, [places[seed] for seed in shared]] if shared else table)
-    return difference_of(tables[0], tables[1], paired=bool(shared))
+    return difference_of(tables[0], tables[1], paired=bool(shared), is_rate=measure == "success")
 
 
 def _shown(estimate: Estimate | None, measure: str, sign: str = "") -> str:

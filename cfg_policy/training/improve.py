@@ -114,7 +114,9 @@ def improve(
                 log.info(f"Unseen seeds, {plainly}")
                 write_results(folder.results, [done.result, plainly])
     steps = sum(row["env_steps"] for row in history.rounds)
-    log.info(f"{len(history.rounds)} rounds used {steps:,} environment steps. The policy is {folder.policy}")
+    log.info(
+        f"Rounds: {len(history.rounds)}, with {steps:,} environment steps. The policy is {folder.policy}"
+    )
     return done
 
 

@@ -93,6 +93,7 @@ def prepare_data(
 
 def _with_sensors(demos: Demos, settings: RunSettings, fleet: Fleet | None) -> PolicySettings:
     choice = choose_sensors(demos, _observable(demos, fleet, settings.env_map) or None if fleet else None)
+    choice.left_out.pop(settings.policy.quality or "", None)  # no input, but used
     if choice.left_out:
         reasons = ", ".join(f"{key} ({reason})" for key, reason in choice.left_out.items())
         log.info(f"Not used: {reasons}. To choose otherwise, set policy.inputs.")

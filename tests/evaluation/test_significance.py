@@ -39,3 +39,10 @@ def test_single_runs_get_the_textbook_tests():
     assert mean_of((new > 0) * 1.0, True)[1:3] == pytest.approx(wilson_interval((new > 0).sum(), 30))
     assert difference_of(np.ones((1, 3)), np.zeros((1, 3)), True).p == 0.25
     assert holm([0.04, 0.01, 0.03]) == pytest.approx([0.06, 0.03, 0.06])
+
+
+def test_equal_outcomes_in_few_episodes_leave_the_difference_uncertain():
+    failures = np.zeros((2, 6))
+    assert difference_of(failures, failures, True, is_rate=True) == pytest.approx(
+        (0, -0.39, 0.39, 1), abs=1e-3
+    )
