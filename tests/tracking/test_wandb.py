@@ -154,8 +154,10 @@ def test_what_train_resume_eval_improve_and_compare_leave_in_wandb(tmp_path, mon
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
     write_demos(tmp_path / "set", noisy())
     subprocess.run([sys.executable, "-c", SESSION], cwd=tmp_path, check=True, timeout=200)
-    folders = [run for home in "abc." for run in sorted((tmp_path / home / "wandb").glob("offline-run-*"))]
-    cut, resumed, other, judged, improved, compared = folders
+    # By when they ended: their names have only whole seconds.
+    files = sorted(tmp_path.glob("**/offline-run-*/*.wandb"), key=lambda file: file.stat().st_mtime_ns)
+    folders = [file.parent for file in files]
+    cut, other, resumed, judged, improved, compared = folders
     runs = {folder: records(folder, "run")[0].run for folder in folders}
     assert [run.job_type for run in runs.values()] == ["train"] * 3 + ["eval", "improve", "compare"]
     assert runs[cut].run_id == runs[resumed].run_id and len({run.run_id for run in runs.values()}) == 5
