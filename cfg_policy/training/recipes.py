@@ -49,6 +49,8 @@ def run_parser(**options: Any) -> jsonargparse.ArgumentParser:
         help="The demonstrations.",
     )
     parser.add_class_arguments(RunSettings, skip={"demos"})
+    # Taken from a finished PolicySettings, these would be the default backbone's for every backbone.
+    parser.set_defaults({"policy.width": 0, "policy.depth": 0})
     return parser
 
 

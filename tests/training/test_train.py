@@ -7,6 +7,7 @@ from toys import TINY, Walk, noisy, ramps
 
 from cfg_policy import CfgPolicyError, Policy, train, write_demos
 from cfg_policy.settings import SELECTION_SEED
+from cfg_policy.training.recipes import load_settings
 
 tiny = partial(train, policy=TINY, batch_size=16, steps=3, control={"steps": 1})
 FEW = {"episodes": 4, "selection_episodes": 3, "guidance": [0, 2]}
@@ -92,3 +93,10 @@ def test_a_broken_renderer_costs_only_the_videos_and_unused_keys_are_named(tmp_p
     assert (run.result.episodes, run.result.videos) == (4, [])
     printed = capsys.readouterr().out
     assert "no display" in printed and "Not used: extra" in printed
+
+
+@pytest.mark.parametrize("backbone", ["gated", "mlp", "unet", "transformer"])
+@pytest.mark.parametrize("recipe", [None, "pusht"])
+def test_a_backbone_gets_its_own_default_size(recipe, backbone):
+    policy = load_settings(recipe, {"policy.backbone": backbone}).policy
+    assert (policy.width, policy.depth) == ((160, 10) if backbone == "gated" else (256, 4))
