@@ -2,7 +2,6 @@
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import time
@@ -73,16 +72,14 @@ class Peer:
         return json.loads(self.process.stdout.readline())
 
     def race(self, ours, task, variants, seconds=0.5):
-        """The milliseconds that `ours` gives, and the peer's under its fastest variant. They take turns."""
+        """The milliseconds that `ours` gives and the peer's, from the turns of its closest variant."""
         ours()
-        mine, theirs = [], {}
+        pairs = []
         for variant in variants:
             self.ask([task, variant])
-            turns = [(ours(), self.ask(seconds)) for _ in range(3)]
-            mine += [own for own, _ in turns]
-            theirs[json.dumps(variant)] = statistics.median(other for _, other in turns)
-        print(f"LeRobot, {task}: {theirs}", file=sys.stderr)
-        return statistics.median(mine), min(theirs.values())
+            pairs.append(np.median([(ours(), self.ask(seconds)) for _ in range(5)], axis=0))
+            print(f"Ours and LeRobot, {task}, {variant}: {pairs[-1]}", file=sys.stderr)
+        return min(pairs, key=lambda pair: pair[1] / pair[0])
 
 
 def matrix_rates():

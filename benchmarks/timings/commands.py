@@ -61,7 +61,6 @@ def rollouts(arguments):
 def start_up(arguments):
     run, rows = str(Path(arguments.run).resolve()), []
     act = "import sys; from cfg_policy import Controller; Controller(sys.argv[1]).act([3.0] * 5)"
-    lerobot = "import lerobot.policies.diffusion.modeling_diffusion"
     with tempfile.TemporaryDirectory() as scratch:
         timed = partial(watch, cwd=scratch)
 
@@ -72,7 +71,6 @@ def start_up(arguments):
             "`import torch`": partial(timed, [sys.executable, "-c", "import torch"]),
             "A new process's first action": partial(timed, [sys.executable, "-c", act, run]),
             "The same, compiling its graph": partial(with_empty_cache, [sys.executable, "-c", act, run]),
-            "Importing LeRobot's diffusion policy": partial(timed, [arguments.peer, "-c", lerobot]),
             "`--help`": partial(timed, [*COMMAND, "--help"]),
             "A command's `--help`, at worst": lambda: max(timed([*COMMAND, c, "--help"]) for c in COMMANDS),
         }
