@@ -37,11 +37,16 @@ def check_range(low: float, high: float = math.inf, /, **values: float | None) -
             raise CfgPolicyError(f"{name} must be {allowed}, not {value}.")
 
 
-def check_choice(choices: Any, given: object) -> None:
-    """Refuse a value, or any of a mapping's, that is not one of a Literal's."""
-    for value in given.values() if isinstance(given, Mapping) else [given]:
+def check_choice(choices: Any, *values: object) -> None:
+    """Refuse any value that is not one of a Literal's."""
+    for value in values:
         if value not in get_args(choices):
             raise CfgPolicyError(f"'{value}' is not one of {get_args(choices)}.")
+
+
+def check_action_kind(declared: ActionKind | Mapping[str, ActionKind] | None) -> None:
+    if declared is not None:
+        check_choice(ActionKind, *(declared.values() if isinstance(declared, Mapping) else [declared]))
 
 
 @dataclass
@@ -163,9 +168,9 @@ class PolicySettings:
         rates = {f"input_dropout of {name}": rate for name, rate in self.input_dropout.items()}
         check_range(0, 0.95, dropout=self.dropout, **rates)
         check_choice(Objective, self.objective)
-        check_choice(Kind, self.kinds)
-        check_choice(ActionKind, self.action_kind or {})
-        check_choice(RotationForm, self.rotations)
+        check_choice(Kind, *self.kinds.values())
+        check_action_kind(self.action_kind)
+        check_choice(RotationForm, *self.rotations.values())
         if self.width % 32:
             raise CfgPolicyError(f"width must be a multiple of 32, not {self.width}.")
 

@@ -26,7 +26,14 @@ def test_columns_that_are_not_there_are_refused(text):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"rotations": {"action": None}}, {"kinds": {"state": "picture"}}, {"objective": None}]
+    "settings",
+    [
+        {"rotations": {"action": None}},
+        {"kinds": {"state": "picture"}},
+        {"objective": None},
+        {"objective": {}},
+        {"action_kind": ""},
+    ],
 )
 def test_a_value_that_is_no_choice_is_refused(settings):
     with pytest.raises(CfgPolicyError, match="is not one of"):

@@ -17,7 +17,7 @@ from cfg_policy.errors import CfgPolicyError
 from cfg_policy.log import log
 from cfg_policy.policy.actions import at_rest
 from cfg_policy.policy.policy import Request
-from cfg_policy.settings import ActionKind, Guidance, check_choice
+from cfg_policy.settings import ActionKind, Guidance, check_action_kind
 from cfg_policy.settings import check_range as check_number
 from cfg_policy.spec import action_kinds
 
@@ -68,7 +68,7 @@ class RealTimeController(Controller):
                 f"A real-time controller drives one robot and measures its delay: drop {wrong}."
             )
         check_number(0, patience=patience)
-        check_choice(ActionKind, action_kind or {})
+        check_action_kind(action_kind)
         options.setdefault("threads", max(1, torch.get_num_threads() - 1))  # the robot's loop needs a core
         super().__init__(policy, guidance, replan_every, **options)
         spec, demonstrated = self.policy.spec, self.policy.demonstrated
