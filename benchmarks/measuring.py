@@ -15,11 +15,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cfg_policy import DemoDataModule, Episode
 from cfg_policy.evaluation.latency import median_times
+from cfg_policy.training.memory import LARGEST_KEPT_BLOCK, MOST_KEPT
 from cfg_policy.training.optimizer import has_bf16
 
 SAME_SIZE = {"backbone": "unet", "width": 448}  # as LeRobot's U-Net with down_dims 64, 128, 256
 # Our training tells glibc this by itself. The peer gets it too.
-KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20)}
+KEEP_FREED_MEMORY = {
+    "MALLOC_TRIM_THRESHOLD_": str(MOST_KEPT),
+    "MALLOC_MMAP_THRESHOLD_": str(LARGEST_KEPT_BLOCK),
+}
 SENSORS = {
     "state": {},
     "one 96x96 camera": {"front": (96, 96, 3)},

@@ -4,7 +4,7 @@ from dataclasses import fields
 from typing import Any, get_type_hints
 
 from cfg_policy.errors import require
-from cfg_policy.settings import Runtime
+from cfg_policy.settings import ControlSettings, Guidance, Runtime
 from cfg_policy.training import recipes
 
 
@@ -20,6 +20,12 @@ def add_overrides(parser: Any, group: str, settings: type, skip: tuple[str, ...]
             parser.add_argument(
                 f"--{group}.{setting.name}", type=kinds[setting.name] | None, help="Default: the policy's."
             )
+
+
+def add_control(parser: Any, **guidance: Any) -> None:
+    """The control settings. Guidance has a short flag too, and each command describes it."""
+    parser.add_argument("--guidance", "--control.guidance", type=Guidance, **guidance)
+    add_overrides(parser, "control", ControlSettings, skip=("guidance",))
 
 
 def add_runtime(parser: Any) -> None:

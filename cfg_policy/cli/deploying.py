@@ -3,9 +3,9 @@
 import os
 from contextlib import suppress
 
-from cfg_policy.cli.arguments import add_overrides, add_runtime, given, new_parser, parse
+from cfg_policy.cli.arguments import add_control, add_runtime, given, new_parser, parse
 from cfg_policy.log import log
-from cfg_policy.settings import ControlSettings, Guidance, ServerSettings
+from cfg_policy.settings import ServerSettings
 
 GUIDANCE_HELP = "A scale, or scales by input as in '{goal: 3}'. Default: the policy's."
 
@@ -15,9 +15,8 @@ def serve(arguments: list[str]) -> None:
     parser = new_parser("serve", "POLICY")
     parser.add_argument("policy", help="A policy file, or a run's folder.")
     parser.add_class_arguments(ServerSettings)
-    parser.add_argument("--guidance", "--control.guidance", type=Guidance, help=GUIDANCE_HELP)
     add_runtime(parser)
-    add_overrides(parser, "control", ControlSettings, skip=("guidance",))
+    add_control(parser, help=GUIDANCE_HELP)
     values = parse(parser, arguments)
 
     import asyncio
@@ -40,15 +39,9 @@ def export(arguments: list[str]) -> None:
     parser.add_argument("policy", help="A policy file, or a run's folder.")
     parser.add_argument("--out", type=str, required=True, help="The file to write.")
     parser.add_argument(
-        "--guidance",
-        "--control.guidance",
-        type=Guidance,
-        help=f"{GUIDANCE_HELP} Its groups each get a scale.",
-    )
-    parser.add_argument(
         "--texts", type=str, nargs="+", default=[], help="Store these strings' embeddings too."
     )
-    add_overrides(parser, "control", ControlSettings, skip=("guidance",))
+    add_control(parser, help=f"{GUIDANCE_HELP} Its groups each get a scale.")
     values = parse(parser, arguments)
 
     from cfg_policy.control.export import export

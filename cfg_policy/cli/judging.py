@@ -5,14 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cfg_policy.cli.arguments import add_overrides, add_runtime, given, new_parser, parse
+from cfg_policy.cli.arguments import add_control, add_overrides, add_runtime, given, new_parser, parse
 from cfg_policy.errors import CfgPolicyError
 from cfg_policy.files import cache_folder, write_json
 from cfg_policy.log import log
 from cfg_policy.settings import (
-    ControlSettings,
     EvaluationSettings,
-    Guidance,
     RunSettings,
     View,
     WandbSettings,
@@ -33,13 +31,6 @@ def evaluate(arguments: list[str]) -> None:
     add("--demos", type=str, nargs="+", help="Replay these demonstrations in place of rollouts.")
     add("--episodes", type=int, help="Episodes per guidance value. Default: 100 rollouts, or 32 replays.")
     add("--seed", type=int, default=0, help="The first episode's seed.")
-    add(
-        "--guidance",
-        "--control.guidance",
-        type=Guidance,
-        nargs="+",
-        help="Scales, or scales by input as in '{goal: 3}'.",
-    )
     add("--json", type=str, help="Write the results to this file.")
     add("--env_kwargs", type=dict[str, Any], default={}, help="Keyword arguments of the environment.")
     add("--env_map", type=dict[str, str], default={}, help="Where its observation holds each input.")
@@ -55,7 +46,7 @@ def evaluate(arguments: list[str]) -> None:
     add("--fill_missing_chunks", type=bool, help="As in train. Default: the run's.")
     parser.add_class_arguments(WandbSettings, "wandb")
     add_runtime(parser)
-    add_overrides(parser, "control", ControlSettings, skip=("guidance",))
+    add_control(parser, nargs="+", help="Scales, or scales by input as in '{goal: 3}'.")
     add_overrides(parser, "data", View, skip=("weight",))
     values = parse(parser, arguments)
     if values.env and values.demos:

@@ -131,7 +131,7 @@ class Vectorised(Fleet):
         nested, info = self.env.reset(seed=padded if self.seeds_members else seeds[0])
         observation, self.tasks = flatten(nested), list(info.get("task", ()))
         self.device = next((v.device for v in observation.values() if isinstance(v, torch.Tensor)), None)
-        self.observation = {key: as_array(value, key).copy() for key, value in observation.items()}
+        self.observation = {key: values.copy() for key, values in _arrays(observation).items()}
 
     def step(self, actions: np.ndarray, members: list[int]) -> list[Outcome]:
         given = actions if self.device is None else torch.from_numpy(actions).to(self.device)
@@ -141,8 +141,8 @@ class Vectorised(Fleet):
         if done.any() and not self.resets_itself:
             observation, _ = self.env.reset(options={"reset_mask": done})
         going = [member for member in members if not done[member]]
-        for key, value in flatten(observation).items():
-            self.observation[key][going] = as_array(value, key)[going]
+        for key, values in _arrays(observation).items():
+            self.observation[key][going] = values[going]
         # After a reset in the same step, the top level describes the next episode.
         final = info.get("final_info")
         return [
